@@ -1,0 +1,1 @@
+"""The closing account: what a run did, and what it did not."""

@@ -1,0 +1,1 @@
+"""The little about frameworks that rule packs cannot say."""

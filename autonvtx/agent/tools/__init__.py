@@ -1,0 +1,1 @@
+"""Where ranges go, and what a window starts and stops."""

@@ -1,0 +1,66 @@
+"""The command line: picks a verb, and turns errors into messages and exit statuses."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from autonvtx import __version__
+from autonvtx.errors import UsageError
+from autonvtx.messages import say
+
+# Each is a module here with `add_arguments(parser)` and `execute(arguments) -> int`.
+VERBS = {
+    "run": "run a command instrumented",
+    "check": "validate rules and show what they resolve to here",
+    "env": "print shell exports with the effect of run",
+    "doctor": "show the interpreter, hook, profiler and frameworks, and what to fix",
+    "capture": "make a running job capture its next steps",
+    "report": "explain a run",
+    "diff": "compare two runs",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        arguments = _parser(words[0] if words else "").parse_args(words)
+        status = int(arguments.execute(arguments))
+        sys.stdout.flush()
+    except UsageError as error:
+        say(str(error))
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="autonvtx",
+        description="A labelled profiler timeline of the training steps you ask for.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"autonvtx {__version__}")
+    verbs = parser.add_subparsers(metavar="COMMAND", required=True)
+    for verb, summary in VERBS.items():
+        verb_parser = verbs.add_parser(verb, help=summary, description=summary, allow_abbrev=False)
+        if verb == chosen:  # The others' imports would slow the launcher's start.
+            command = importlib.import_module(f"autonvtx.commands.{verb}")
+            command.add_arguments(verb_parser)
+            verb_parser.set_defaults(execute=command.execute)
+    return parser

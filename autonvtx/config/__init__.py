@@ -1,0 +1,1 @@
+"""Flags, variables and rule files become a plan."""

@@ -1,0 +1,5 @@
+"""Errors that a user can fix. The command line prints them without a traceback and exits 2."""
+
+
+class UsageError(ValueError):
+    """Bad flags, variables, rules or input. The message names the cause and the likely fix."""

@@ -1,0 +1,1 @@
+"""A plan becomes a job's environment and command line."""

@@ -1,0 +1,1 @@
+"""Runs and Nsight Systems reports become summaries."""

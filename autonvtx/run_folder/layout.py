@@ -1,0 +1,37 @@
+"""Names and binary layouts inside a run folder. docs/run-folder.md describes the format."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+FORMAT_VERSION = 1
+
+MANIFEST = "run.json"
+PROCESSES = "processes"
+REPORTS = "reports"
+CONTROL = "control"
+
+# Each process has up to three files in PROCESSES, named HOST-PID-TOKEN and one of these.
+EVENTS_SUFFIX = ".jsonl"
+PROGRESS_SUFFIX = ".progress"
+RANGES_SUFFIX = ".ranges"
+
+# start_ns, end_ns, payload, step, thread, label. The label is written last and is never 0, so
+# unused and half-written records can be told from whole ones.
+RANGE = struct.Struct("<qqqqII")
+NO_STEP = -1
+
+
+class Progress(NamedTuple):
+    """Where a process is in its training. Overwritten in place at each step boundary."""
+
+    finished: int = 0  # how many steps this launch has finished
+    first: int = NO_STEP  # the first and the last finished step
+    last: int = NO_STEP
+    current: int = NO_STEP  # the step under way
+    current_start_ns: int = 0
+    emitting: bool = False
+
+
+PROGRESS = struct.Struct("<qqqqq?")

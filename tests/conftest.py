@@ -1,0 +1,46 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import needs
+from tests.support.jobs import Job
+from tests.support.nsight import Nsys
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"nsys", "older_nsys"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.nsys)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch"):
+        needs.need_modules("torch")
+    for marker in item.iter_markers("framework"):
+        needs.need_modules(*marker.args)
+
+
+@pytest.fixture
+def job(tmp_path):
+    job = Job(tmp_path)
+    yield job
+    job.close()
+
+
+@pytest.fixture(scope="session")
+def nsys():
+    return Nsys(needs.current_nsys())
+
+
+@pytest.fixture(scope="session")
+def older_nsys():
+    return Nsys(needs.older_nsys())
