@@ -1,0 +1,65 @@
+"""The flags that `run`, `env` and `check` share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from autonvtx.config.resolve import SETTING_NAMES, resolve_plan, variable_for
+from autonvtx.messages import say
+from autonvtx.plan import TOOLS, Plan
+
+
+def add_setting_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "settings",
+        "A flag beats its variable, such as AUTONVTX_STEPS, which beats a rule file's capture block.",
+    ).add_argument
+
+    def switch(flag: str, summary: str) -> None:
+        add(flag, action="store_const", const=True, help=summary)
+
+    add(
+        "--rules",
+        action="append",
+        metavar="PATH",
+        help="a rule file, a folder of them or a pack's name; may be repeated",
+    )
+    add(
+        "--no-builtin",
+        dest="builtin",
+        action="store_const",
+        const=False,
+        help="use only the rules named",
+    )
+    add(
+        "--steps",
+        metavar="SPEC",
+        help="the steps to capture, counted from 1: 10-12, 5,50-51, 100-, +3-5 or manual",
+    )
+    add("--ranks", metavar="SPEC", help="global ranks: 0, 0,4-7 or all (the default)")
+    add("--roles", metavar="GLOBS", help="Ray and verl roles, such as actor,critic or controller")
+    switch("--discrete", "inside a window, one capture for each outermost worker call")
+    add(
+        "--modules",
+        nargs="?",
+        const="all",
+        metavar="DEPTH",
+        help="a range for each nn.Module, down to DEPTH levels (default: all)",
+    )
+    switch("--shapes", "inside windows, a range for each operator with its input shapes")
+    add("--tool", metavar="NAME", help=f"where ranges go: {', '.join(TOOLS)} (default: auto)")
+    add("--out", metavar="DIR", help="the run folder (default: a new one under autonvtx-runs/)")
+    switch("--strict", "fail if something asked for did not happen")
+
+
+def flags_from_arguments(arguments: argparse.Namespace) -> dict[str, object]:
+    return {name: getattr(arguments, name, None) for name in SETTING_NAMES}
+
+
+def plan_from_arguments(arguments: argparse.Namespace) -> Plan:
+    for variable in map(variable_for, SETTING_NAMES):
+        singular = variable.removesuffix("S")
+        if singular in os.environ and variable not in os.environ:
+            say(f"{singular} is set, but means nothing; did you mean {variable}?")
+    return resolve_plan(flags_from_arguments(arguments), os.environ)

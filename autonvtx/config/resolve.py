@@ -1,0 +1,108 @@
+"""Flags, variables and rule files, resolved once into a plan."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from autonvtx.config.nodes import did_you_mean
+from autonvtx.config.rule_file import RuleFile, read_rule_file
+from autonvtx.config.settings import PARSERS, as_text
+from autonvtx.config.sources import Source, builtin_packs, find_sources
+from autonvtx.errors import UsageError
+from autonvtx.plan import USER_STEP_PRIORITY, Plan, Settings
+
+SETTING_NAMES = ("rules", *PARSERS)
+_LIBRARIES = ("wrapt", "nvtx", "packaging")
+
+
+def resolve_plan(flags: Mapping[str, object], environ: Mapping[str, str]) -> Plan:
+    """A flag beats its variable, which beats a `capture:` block. A flag of None is not given."""
+    for name in flags:
+        if name not in SETTING_NAMES:
+            fix = did_you_mean(name, SETTING_NAMES) or f"there are {', '.join(SETTING_NAMES)}"
+            raise UsageError(f"there is no setting {name!r}; {fix}")
+    given = _given_values(flags, environ)
+    named = named_sources(flags, environ)
+    user_files = [read_rule_file(source) for source in named if source.pack is None]
+    _refuse_rival_step_rules(user_files)
+
+    values: dict[str, Any] = {}
+    for file in user_files:
+        values.update(file.capture)
+    values.update(given)
+    builtin = values.pop("builtin", True)
+    packs = [pack for pack in builtin_packs().values() if builtin or pack in named]
+    files = [*map(read_rule_file, packs), *user_files]
+    return Plan(
+        Settings(windows=values.pop("steps", None), **values),
+        tuple(rule for file in files for rule in file.rules),
+        tuple(source for file in files for source in file.step_sources),
+        _libraries(),
+    )
+
+
+def named_sources(flags: Mapping[str, object], environ: Mapping[str, str]) -> list[Source]:
+    """The rule files and packs that the user asked for by name."""
+    if (given := _given("rules", flags, environ)) is None:
+        return []
+    where, value = given
+    values = value if isinstance(value, (list, tuple)) else [value]
+    try:
+        return find_sources(as_text("rules", each) for each in values)
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+
+
+def variable_for(name: str) -> str:
+    return f"AUTONVTX_{name.upper()}"
+
+
+def _given(
+    name: str, flags: Mapping[str, object], environ: Mapping[str, str]
+) -> tuple[str, object] | None:
+    if flags.get(name) is not None:
+        return f"--{name}", flags[name]
+    # Job scripts pass on variables that are not set as empty ones.
+    if environ.get(variable_for(name), "").strip():
+        return variable_for(name), environ[variable_for(name)]
+    return None
+
+
+def _given_values(flags: Mapping[str, object], environ: Mapping[str, str]) -> dict[str, Any]:
+    values = {}
+    for name, parse in PARSERS.items():
+        if (given := _given(name, flags, environ)) is not None:
+            where, value = given
+            try:
+                values[name] = parse(as_text(name, value))
+            except UsageError as error:
+                raise UsageError(f"{where}: {error}") from None
+    return values
+
+
+def _refuse_rival_step_rules(files: list[RuleFile]) -> None:
+    rivals = {
+        file.source: source.marks[0].selector.origin
+        for file in files
+        for source in file.step_sources
+        if source.priority == USER_STEP_PRIORITY
+    }
+    if len(rivals) > 1:
+        first, second, *_ = rivals.values()
+        raise UsageError(f"{second}: {first} has a step rule too, and only one counts; remove one")
+
+
+def _libraries() -> tuple[tuple[str, str], ...]:
+    found = []
+    for name in _LIBRARIES:
+        try:
+            spec = importlib.util.find_spec(name)
+        except (ImportError, ValueError):
+            continue
+        # A namespace package has no origin: it is some folder that happens to have the name.
+        if spec is not None and spec.origin and spec.submodule_search_locations:
+            found.append((name, os.path.dirname(os.path.abspath(spec.origin))))
+    return tuple(found)

@@ -1,0 +1,87 @@
+"""One rule file: its rules, its step sources and its `capture:` block."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+from autonvtx.config import settings
+from autonvtx.config.colors import parse_color
+from autonvtx.config.document import read_document
+from autonvtx.config.function_trace import read_function_trace
+from autonvtx.config.labels import default_domain, parse_domain, parse_name, read_label
+from autonvtx.config.nodes import Node, optional
+from autonvtx.config.selectors import (
+    SELECTOR_KEYS,
+    FileContext,
+    entry_fields,
+    parse_argument_path,
+    read_requirement,
+    read_selectors,
+)
+from autonvtx.config.sources import Source
+from autonvtx.config.step_rules import read_step_sources
+from autonvtx.plan import Rule, StepSource
+
+FILE_KEYS = ("domain", "requires", "rules", "step", "capture")
+RULE_KEYS = (*SELECTOR_KEYS, "name", "domain", "category", "color", "payload", "enabled")
+
+
+class RuleFile(NamedTuple):
+    source: Source
+    rules: list[Rule]
+    step_sources: list[StepSource]
+    capture: dict[str, Any]  # parsed values, by the names in `settings.PARSERS`
+
+
+def read_rule_file(source: Source) -> RuleFile:
+    root = read_document(source.path, source.shown_as)
+    domain = default_domain(os.path.splitext(os.path.basename(source.path))[0])
+    if root is None:
+        return RuleFile(source, [], [], {})
+    if isinstance(root.value, list):
+        return RuleFile(source, read_function_trace(root, domain), [], {})
+    _refuse_misplaced_keys(root)
+    fields = root.fields("a rule file", (*FILE_KEYS, "$schema"))
+    # A block whose every line is commented out.
+    fields = {k: v for k, v in fields.items() if not (v.is_empty and k in ("rules", "capture"))}
+    domain = read_label(fields.get("domain"), parse_domain) or domain
+    requires = read_requirement(fields.get("requires"), FileContext(source.pack))
+    context = FileContext(source.pack, requires)
+    entries = fields["rules"].items() if "rules" in fields else []
+    return RuleFile(
+        source,
+        [rule for entry in entries for rule in _read_rules(entry, domain, context)],
+        read_step_sources(fields["step"], context) if "step" in fields else [],
+        _read_capture(fields["capture"]) if "capture" in fields else {},
+    )
+
+
+def _refuse_misplaced_keys(root: Node) -> None:
+    for key, node in root.mapping("a rule file").items():
+        if key in settings.PARSERS:
+            raise node.error(f"unknown key {key!r} in a rule file; it goes under `capture:`")
+        if key in RULE_KEYS and key not in FILE_KEYS:
+            raise node.error(f"unknown key {key!r} in a rule file; it goes in an entry of `rules:`")
+
+
+def _read_rules(entry: Node, domain: str, context: FileContext) -> list[Rule]:
+    fields = entry_fields(entry, "a rule", RULE_KEYS)
+    selectors = read_selectors(entry, fields, context)
+    domain = read_label(fields.get("domain"), parse_domain) or domain
+    name = read_label(fields.get("name"), parse_name)
+    category = read_label(fields.get("category"))
+    color = optional(fields, "color", parse_color)
+    payload = optional(fields, "payload", parse_argument_path)
+    enabled = optional(fields, "enabled", settings.parse_switch) is not False
+    return [Rule(each, domain, name, category, color, payload, enabled) for each in selectors]
+
+
+def _read_capture(node: Node) -> dict[str, Any]:
+    values = {}
+    for name, value in node.fields("capture", settings.PARSERS).items():
+        if name in settings.LISTS and isinstance(value.value, list):
+            value = Node(value.file, value.line, ",".join(item.text() for item in value.value))
+            value.key = name
+        values[name] = value.read(settings.PARSERS[name])
+    return values

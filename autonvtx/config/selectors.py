@@ -1,0 +1,185 @@
+"""The keys that rules and step marks share: which functions, and which of their calls."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from autonvtx.config.nodes import Node, optional, quoted
+from autonvtx.config.settings import one_of, parse_switch
+from autonvtx.errors import UsageError
+from autonvtx.expressions import parse_path
+from autonvtx.plan import KINDS, Conditions, Selector
+
+SELECTOR_KEYS = (
+    "target",
+    "exclude",
+    "subclasses",
+    "having",
+    "requires",
+    "kind",
+    "when",
+    "outermost",
+)
+MAX_PATTERNS = 1000
+
+# A module that importlib loads by name may have a hyphen in it.
+_PART = r"(?:[\w*?-]|\[!?[\w-]+\])+"
+_DOTTED = rf"{_PART}(?:\.{_PART})*"
+_PATTERN = re.compile(rf"{_DOTTED}(?::{_DOTTED})?")
+_PLAIN_REQUIREMENT = re.compile(r"([\w.-]+)\s*([<>=!~][^;@]*)?")
+
+
+class FileContext(NamedTuple):
+    """What a file gives to each of its selectors."""
+
+    pack: str | None
+    requires: str | None = None
+
+
+def read_selectors(
+    entry: Node, fields: dict[str, Node], context: FileContext, outermost: bool = False
+) -> list[Selector]:
+    """One selector for each of the entry's targets."""
+    if "target" not in fields or not fields["target"].items():
+        raise entry.error("this entry has no target; add one, such as `target: mypkg.data:load`")
+    targets = fields["target"].items()
+    patterns = fields["exclude"].items() if "exclude" in fields else []
+    if len(targets) * max(len(patterns), 1) > MAX_PATTERNS * 10 or len(patterns) > MAX_PATTERNS:
+        raise entry.error("this entry has too many targets and exclusions; use wildcards")
+    exclude = tuple(pattern.read(_parse_pattern) for pattern in patterns)
+    subclasses = bool(optional(fields, "subclasses", parse_switch))
+    having = optional(fields, "having", _parse_attribute)
+    requires = read_requirement(fields.get("requires"), context)
+    kind = optional(fields, "kind", one_of(KINDS)) or "call"
+    when = _read_conditions(fields["when"]) if "when" in fields else ()
+    if "outermost" in fields:
+        outermost = fields["outermost"].read(parse_switch)
+    return [
+        Selector(
+            target=target.read(parse_target),
+            exclude=exclude,
+            subclasses=subclasses,
+            having=having,
+            requires=requires,
+            kind=kind,
+            when=when,
+            outermost=outermost,
+            origin=target.origin,
+            pack=context.pack,
+        )
+        for target in targets
+    ]
+
+
+def entry_fields(entry: Node, what: str, known: tuple[str, ...]) -> dict[str, Node]:
+    """The keys of an entry, whose short form is its target alone."""
+    if isinstance(entry.value, str):
+        return {"target": entry}
+    if isinstance(entry.value, dict) and len(entry.value) == 1:
+        ((key, node),) = entry.value.items()
+        if ("." in key or key == "__main__") and isinstance(node.value, str) and node.value:
+            raise node.error(f"a target has no space after its colon; write {key}:{node.value}")
+    return entry.fields(what, known)
+
+
+def parse_target(text: str) -> str:
+    target = text.strip()
+    module, colon, name = target.partition(":")
+    if colon and (module.endswith(".py") or "/" in module):
+        raise UsageError(
+            f"{quoted(text)} names a file; name its module as `import` would, or write "
+            f"__main__:{name} for the script that is run"
+        )
+    if _PATTERN.fullmatch(target) and re.search("[.:]", target):
+        return target
+    if "<locals>" in target:
+        fix = "a function inside another cannot be reached; name the outer one"
+    elif target.isidentifier():
+        fix = f"write MODULE:{target}, or __main__:{target} for the script that is run"
+    else:
+        fix = "write module:qualname, such as mypkg.model:Decoder.forward"
+    raise UsageError(f"{quoted(text)} is not a target; {fix}")
+
+
+def parse_argument_path(text: str) -> str:
+    path = text.strip()
+    if path.startswith("{") and path.endswith("}"):
+        raise UsageError(f"only a name takes braces; write {path[1:-1]}")
+    parse_path(path)
+    return path
+
+
+def read_requirement(node: Node | None, context: FileContext) -> str | None:
+    """The node's requirement, narrowed by its file's."""
+    if node is None:
+        return context.requires
+    # Every launch reads the packs, and importing packaging would double the time that takes.
+    own = node.read(str.strip if context.pack else parse_requirement)
+    if context.requires is None:
+        return own
+    outer, inner = map(_PLAIN_REQUIREMENT.fullmatch, (context.requires, own))
+    if outer is None or inner is None or outer[1].lower() != inner[1].lower():
+        raise node.error(
+            f"the file already requires {context.requires}, and an entry can only narrow that "
+            "package's versions; move this entry to a file of its own"
+        )
+    return outer[1] + ",".join(versions for versions in (outer[2], inner[2]) if versions)
+
+
+def parse_requirement(text: str) -> str:
+    from packaging.requirements import Requirement
+
+    try:
+        requirement = Requirement(text)
+    except (ValueError, RecursionError):
+        requirement = None
+    # `2.1` is a valid package name, but nobody means it as one.
+    if requirement is None or re.fullmatch(r"[\d.]+", requirement.name):
+        raise UsageError(
+            f'{quoted(text)} is not a requirement; write a package and versions, as in "mypkg>=2,<3"'
+        )
+    if requirement.url or requirement.marker or requirement.extras:
+        raise UsageError(f"{quoted(text)} may only have a package and versions; remove the rest")
+    return text.strip()
+
+
+def _parse_pattern(text: str) -> str:
+    if not _PATTERN.fullmatch(text.strip()):
+        raise UsageError(
+            f'{quoted(text)} is not a pattern of names; write a list, such as ["*Norm.*", "_*"]'
+        )
+    return text.strip()
+
+
+def _parse_attribute(text: str) -> str:
+    if not text.isidentifier():
+        raise UsageError(f"{quoted(text)} is not an attribute's name; give one name, with no dots")
+    return text
+
+
+def _read_conditions(node: Node) -> Conditions:
+    conditions = []
+    for path, value in node.mapping("when").items():
+        try:
+            parse_path(path)
+        except UsageError as error:
+            raise value.error(f"when: {error}") from None
+        if value.plain or not isinstance(value.value, str):
+            conditions.append((path, value.read(_parse_literal)))
+        else:
+            conditions.append((path, value.value))
+    return tuple(conditions)
+
+
+def _parse_literal(text: str) -> str | int | bool:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch("0|-?[1-9][0-9]{0,17}", text):
+        return int(text)
+    if re.fullmatch(r"(?i)yes|no|on|off|none|[-+.]*\d[\d_:.e+-]*|0[xo][\da-f]+", text):
+        raise UsageError(
+            f"{text} could be read in several ways; write true, false, a plain whole number, "
+            f'or "{text}" for text'
+        )
+    return text
