@@ -1,0 +1,172 @@
+"""What each process of a run was, and the account's lines about them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from autonvtx.account import wording
+from autonvtx.plan import Plan
+from autonvtx.run_folder import owners
+from autonvtx.run_folder.reader import ProcessLog, Run
+
+_NVTX_TOOLS = ("nvtx", "nsys")
+
+
+class Finding(NamedTuple):
+    text: str
+    failure: bool = False
+
+
+@dataclass(frozen=True)
+class Process:
+    log: ProcessLog
+    tool: str
+    rank: int | None
+    role: str | None
+    selected: bool
+    is_helper: bool  # such as a data loader's worker
+    is_running: bool
+
+    @property
+    def counts_steps(self) -> bool:
+        return not self.is_helper and (self.log.progress.finished > 0 or bool(self.source))
+
+    @property
+    def source(self) -> str:
+        return str(self.log.latest("source").get("name") or "")
+
+
+def processes_of(run: Run, others: Sequence[owners.Owner]) -> list[Process]:
+    """`others` are the launchers that have not ended: only their processes can still do more."""
+    busy_hosts = {owner.host for owner in others}
+    processes = []
+    for log in run.processes:
+        start, identity = log.latest("process"), log.latest("identity")
+        host = owners.host(str(start.get("host")))
+        running = host in busy_hosts and not log.latest("exit")
+        if running and host == owners.host():
+            running = owners.is_alive(start.get("pid", 0), start.get("wall_ns", 0))
+        processes.append(
+            Process(
+                log,
+                str(start.get("tool")),
+                identity.get("rank"),
+                identity.get("role"),
+                bool(identity.get("selected", True)),
+                identity.get("follows") is not None,
+                running,
+            )
+        )
+    return processes
+
+
+def who(processes: Sequence[Process]) -> str:
+    """Such as `ranks 0-3`, or `2 processes` where they have none."""
+    ranks = [process.rank for process in processes if process.rank is not None]
+    if len(set(ranks)) == len(processes):
+        return wording.ranks(ranks)
+    count = wording.counted(len(processes), "process")
+    return f"{count} ({wording.ranks(ranks)})" if ranks else count
+
+
+def overview(processes: Sequence[Process]) -> Iterator[Finding]:
+    if not processes:
+        yield Finding(
+            "no process was instrumented: none imported a framework or a module that a rule names, "
+            "or none was Python that kept its environment",
+            failure=True,
+        )
+        return
+    text = f"{wording.counted(len(processes), 'process')} instrumented"
+    if len(hosts := {p.log.latest("process").get("host") for p in processes}) > 1:
+        text += f" on {len(hosts):,} hosts"
+    if ranks := _ranks(processes):
+        text += f", {wording.ranks(ranks)}"
+    if roles := _roles(processes):
+        text += f", as {wording.listed(roles)}"
+    yield Finding(f"{text}; {_steps_seen(processes)}")
+
+
+def _steps_seen(processes: Sequence[Process]) -> str:
+    by_source = defaultdict(list)
+    for process in processes:
+        if process.counts_steps and process.log.progress.finished:
+            by_source[process.source].append(process.log.progress)
+    parts = [
+        wording.steps(min(p.first for p in progress), max(p.last for p in progress))
+        + (f" counted by {source}" if source else "")
+        for source, progress in by_source.items()
+    ]
+    return wording.listed(parts) or "no step was counted"
+
+
+def absentees(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]:
+    if not processes or any(process.is_running for process in processes):
+        return
+    ranks, roles = _ranks(processes), _roles(processes)
+    # A job that is not distributed is its own rank 0.
+    if missing := set(plan.settings.ranks or ()) - (ranks or {0}):
+        had = wording.ranks(ranks) if ranks else "no ranks"
+        yield Finding(f"{wording.ranks(missing)} asked for but never seen; the job had {had}", True)
+    for pattern in plan.settings.roles or ():
+        taken = any(fnmatchcase(role, pattern) for role in roles)
+        if not taken and not any(_is_part_of(pattern, role) for role in roles):
+            had = wording.listed(roles) or "no roles"
+            yield Finding(f"role {pattern} asked for but never seen; the job had {had}", True)
+
+
+def _is_part_of(pattern: str, role: str) -> bool:
+    return any(fnmatchcase(part, pattern) for part in role.replace("+", ",").split(","))
+
+
+def unseen_ranges(processes: Sequence[Process]) -> Iterator[Finding]:
+    emitting = [
+        process
+        for process in processes
+        if process.tool in _NVTX_TOOLS and (process.log.all("fired") or process.log.all("window"))
+    ]
+    outside = [p for p in emitting if not p.log.latest("process").get("profiler")]
+    if outside:
+        yield Finding(
+            f"{who(outside)} ran outside any profiler, so no one saw the ranges; "
+            "use --tool nsys, or --tool record",
+            failure=any(not process.is_helper for process in outside),
+        )
+    starts = ((p, p.log.latest("process")) for p in emitting if p.log.all("fired"))
+    if forked := [p for p, start in starts if start.get("forked") and start.get("profiler")]:
+        yield Finding(
+            f"rules fired in {wording.counted(len(forked), 'forked process')}, which nsys does not "
+            "trace; start them with `spawn`, or use --tool record"
+        )
+
+
+def notes(processes: Sequence[Process]) -> Iterator[Finding]:
+    by_kind: dict[object, dict[str, bool]] = defaultdict(dict)
+    for process in processes:
+        for note in process.log.all("note"):
+            texts, text = by_kind[note.get("kind")], str(note.get("text"))
+            texts[text] = texts.get(text, False) or bool(note.get("failure"))
+    for texts in by_kind.values():
+        yield from at_most([Finding(*note) for note in texts.items()], "notes of that kind")
+
+
+def at_most(findings: Sequence[Finding], what: str, limit: int = 6) -> Iterator[Finding]:
+    if len(findings) <= limit:
+        yield from findings
+        return
+    ordered = sorted(findings, key=lambda finding: not finding.failure)
+    yield from ordered[: limit - 1]
+    rest = ordered[limit - 1 :]
+    yield Finding(f"and {len(rest):,} more {what}", any(finding.failure for finding in rest))
+
+
+def _ranks(processes: Sequence[Process]) -> set[int]:
+    return {p.rank for p in processes if p.rank is not None and not p.is_helper}
+
+
+def _roles(processes: Sequence[Process]) -> list[str]:
+    return sorted({process.role for process in processes if process.role})

@@ -1,0 +1,106 @@
+"""What became of each window."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from autonvtx.account import wording
+from autonvtx.account.processes import Finding, Process, at_most, who
+from autonvtx.plan import Plan, Window
+from autonvtx.run_folder.layout import NO_STEP
+from autonvtx.run_folder.spans import Span, spans_of
+
+_NO_STEPS = (
+    "no step was counted; if the job uses no optimizer or trainer that autonvtx knows, "
+    "name its step function in a `step:` rule"
+)
+
+
+def window_findings(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]:
+    if plan.settings.windows is None:
+        return
+    opened: dict[str, list[tuple[Process, Span]]] = defaultdict(list)
+    for process in processes:
+        for span in spans_of(process.log) if not process.is_helper else ():
+            for spec in span.windows:
+                opened[spec].append((process, span))
+    asked = {str(window): window for window in plan.settings.windows}
+    findings = [
+        _outcome(spec, asked.get(spec), opened[spec], processes)
+        if spec in opened
+        else _never_opened(asked[spec], processes)
+        for spec in {**asked, **opened}
+    ]
+    if not findings:
+        findings.append(Finding("no window opened: `autonvtx capture` never asked for one", True))
+    yield from at_most(findings, "windows")
+
+
+def _outcome(
+    spec: str,
+    window: Window | None,
+    opened: Sequence[tuple[Process, Span]],
+    processes: Sequence[Process],
+) -> Finding:
+    ends = [span.last for _, span in opened if span.last is not None]
+    running = any(process.is_running for process, _ in opened)
+    if not ends:
+        if running:
+            return Finding(f"window {spec} is still open on other nodes")
+        return Finding(f"window {spec} opened, but the job ended before a step in it did", True)
+    first, last = min(span.first for _, span in opened), max(ends)
+    if window and not window.relative and any(len(span.windows) > 1 for _, span in opened):
+        first, last = max(first, window.first), min(last, window.last or last)
+        if first > last:
+            return Finding(f"window {spec} opened, but none of its own steps finished", True)
+    text = f"window {spec} captured {wording.steps(first, last)}"
+    took_part = {id(process): process for process, span in opened if span.last is not None}
+    if len(took_part) > 1 or any(process.rank is not None for process in took_part.values()):
+        text += f" on {who(list(took_part.values()))}"
+    ended_early = all(process.log.progress.last <= last for process in took_part.values())
+    if window and window.last and last - first < window.last - window.first and ended_early:
+        text += "" if running else "; the job went no further"
+    ranks = {process.rank for process in took_part.values()}
+    missed = [
+        process
+        for process in processes
+        if process.selected
+        and process.counts_steps
+        and not process.is_running
+        and process.rank is not None
+        and process.rank not in ranks
+    ]
+    return Finding(f"{text}, but nothing on {who(missed)}", True) if missed else Finding(text)
+
+
+def _never_opened(window: Window, processes: Sequence[Process]) -> Finding:
+    if any(process.is_running and process.selected for process in processes):
+        return Finding(f"window {window} has not opened yet; other nodes are still running")
+    return Finding(f"window {window} never opened: {_why_not(window, processes)}", True)
+
+
+def _why_not(window: Window, processes: Sequence[Process]) -> str:
+    if not processes:
+        return "no process was instrumented"
+    counting = [process for process in processes if process.counts_steps]
+    selected = [process for process in counting if process.selected]
+    if counting and not selected:
+        return "no process that counts steps is among the ranks and roles asked for"
+    for process in selected:
+        for event in process.log.all("window"):
+            if event.get("state") == "past" and str(window) in event.get("windows", ()):
+                return (
+                    f"it was already past when the job began at step {event.get('step')}; "
+                    f"--steps {Window(window.first, window.last, True)} counts from there"
+                )
+    progress = max((p.log.progress for p in selected), key=lambda p: p.last, default=None)
+    if progress is None or progress.last == NO_STEP:
+        return _NO_STEPS
+    if window.relative:
+        return f"the job ended after {wording.counted(progress.finished, 'step')}"
+    if progress.last < window.first:
+        return f"the job ended after step {progress.last}"
+    return (
+        f"the job ran {wording.steps(progress.first, progress.last)}, and none of them began in it"
+    )

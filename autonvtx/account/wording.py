@@ -1,0 +1,50 @@
+"""Keeps a line short however many ranks, rules or reports it speaks of."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+_MOST_LISTED = 6
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def listed(items: Sequence[str], separator: str = ", ") -> str:
+    if len(items) <= _MOST_LISTED:
+        return separator.join(items)
+    return f"{separator.join(items[: _MOST_LISTED - 1])} and {len(items) - _MOST_LISTED + 1:,} more"
+
+
+def span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def steps(first: int, last: int) -> str:
+    return f"step{'' if first == last else 's'} {span(first, last)}"
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    """Such as `rank 3` or `ranks 0-3,8`."""
+    ordered = sorted(set(numbers))
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return f"rank{'' if len(ordered) == 1 else 's'} {listed([span(*run) for run in runs], ',')}"
+
+
+def path(where: Path | str) -> str:
+    """Relative if it is under the working folder."""
+    try:
+        relative = os.path.relpath(where)
+    except OSError:
+        return str(where)
+    if relative.startswith(os.pardir):
+        return str(where)
+    return f"./{relative}" if relative.startswith("-") else relative

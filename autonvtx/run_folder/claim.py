@@ -1,0 +1,207 @@
+"""Chooses and creates a run's folder. A job's nodes share one; a later job never gets it."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import json
+import os
+import re
+import time
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from autonvtx import __version__
+from autonvtx.messages import say
+from autonvtx.plan import Plan
+from autonvtx.run_folder import layout, owners
+from autonvtx.run_folder.owners import Owner
+
+DEFAULT_PARENT = "autonvtx-runs"
+UNWRITABLE = "unwritable"  # the key of `say_unwritable`
+TAKEN = "another run has taken it"
+# Nothing shows whether a run on other hosts was killed. Nodes of one job start this close together.
+_JOINING_TIME_NS = 600 * 10**9
+
+
+def choose_folder(plan: Plan, command: Sequence[str]) -> Plan:
+    """`plan` with its folder and `run_id`. Creates nothing."""
+    wanted = os.path.abspath(plan.settings.out or _default_folder(command))
+    for copy in itertools.count(1):
+        folder = wanted if copy == 1 else f"{wanted}-{copy}"
+        me = Owner.this_process(copy)
+        if _may_use(folder, plan, me):
+            break
+    return replace(plan, settings=replace(plan.settings, out=folder), run_id=str(me))
+
+
+def ensure_folder(plan: Plan, command: Sequence[str]) -> None:
+    """Creates the chosen folder unless another process has. Raises OSError."""
+    folder = str(plan.settings.out)
+    path = os.path.join(folder, layout.MANIFEST)
+    os.makedirs(folder, exist_ok=True)
+    if not os.path.exists(path) and _publish(path, _new_manifest(plan, command)):
+        if remark := displacement(plan.run_id, folder):
+            say(remark)
+    else:
+        manifest = _manifest(folder)
+        if manifest and manifest.get("run_id") != plan.run_id and not _same_job(manifest, plan):
+            raise FileExistsError(errno.EEXIST, TAKEN, folder)
+    for name in (layout.CONTROL, layout.PROCESSES, layout.REPORTS):
+        os.makedirs(os.path.join(folder, name), exist_ok=True)
+    owners.join(folder, plan.run_id)
+
+
+def displacement(run_id: str, folder: str) -> str | None:
+    """What to tell a user whose run is not in the folder that they named."""
+    owner = Owner.parse(run_id)
+    if owner is None or owner.copy == 1:
+        return None
+    return f"{folder.rpartition('-')[0]} holds another run, so this one is in {folder}"
+
+
+def say_once(plan: Plan, key: str, text: str) -> None:
+    """Says `text` unless a process of this job has already spoken about `key`."""
+    if is_first(plan, key):
+        say(text)
+
+
+def say_unwritable(plan: Plan, error: OSError) -> None:
+    cause = error.strerror or str(error)
+    text = f"cannot write to {plan.settings.out}: {cause}; the job goes on, but its record is lost"
+    say_once(plan, UNWRITABLE, text)
+
+
+def is_first(plan: Plan, key: str) -> bool:
+    """True for one caller in the job, or for one on each host if the folder cannot be written."""
+    # The folder can fill up or vanish between two callers, so the local mark is always made.
+    return _mark(local_prefix(plan) + _mark_name(key)) and is_first_in_folder(plan, key)
+
+
+def is_first_in_folder(plan: Plan, key: str) -> bool:
+    return _mark(os.path.join(str(plan.settings.out), layout.CONTROL, _mark_name(key)))
+
+
+def was_said(plan: Plan, key: str) -> bool:
+    """Whether a process on this host has raised `key`."""
+    return os.path.exists(local_prefix(plan) + _mark_name(key))
+
+
+def local_prefix(plan: Plan) -> str:
+    """How this job's files in the host's temporary folder begin."""
+    launch = owners.one_of_many_tasks() and owners.scheduler_launch()
+    job = zlib.crc32(f"{launch or plan.run_id} {plan.settings.out}".encode(errors="replace"))
+    return os.path.join(os.environ.get("TMPDIR") or "/tmp", f"autonvtx-{os.getuid()}-{job:08x}-")
+
+
+def remove_local_marks(plan: Plan) -> None:
+    folder, prefix = os.path.split(local_prefix(plan))
+    try:
+        for name in os.listdir(folder):
+            if name.startswith(prefix):
+                os.unlink(os.path.join(folder, name))
+    except OSError:
+        pass
+
+
+def _mark_name(key: str) -> str:
+    return f"once-{zlib.crc32(key.encode(errors='replace')):08x}"
+
+
+def _mark(path: str) -> bool:
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def _default_folder(command: Sequence[str]) -> str:
+    if owners.one_of_many_tasks() and owners.scheduler_launch():
+        when = f"job{owners.scheduler_launch()}"  # The tasks' clocks would not agree on a name.
+    else:
+        when = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    name = re.sub(r"[^\w.-]+", "_", f"{_script_name(command)[:40]}-{when}").lstrip(".-")
+    try:
+        return os.path.join(os.getcwd(), DEFAULT_PARENT, name)
+    except OSError:  # The working folder was removed.
+        return os.path.join(os.environ.get("PWD", "/"), DEFAULT_PARENT, name)
+
+
+def _script_name(command: Sequence[str]) -> str:
+    scripts = [word[:-3] for word in command if word.endswith(".py") and not word.startswith("-")]
+    modules = [word for flag, word in itertools.pairwise(command) if flag == "-m"]
+    return os.path.basename([*scripts, *modules[-1:], *command, ""][0]) or "run"
+
+
+def _may_use(folder: str, plan: Plan, me: Owner) -> bool:
+    if not os.path.lexists(os.path.join(folder, layout.MANIFEST)):
+        return True
+    manifest = _manifest(folder)
+    if not _same_job(manifest, plan):
+        return False
+    present = owners.roll_call(folder)
+    in_my_place = [owner for owner in present if (owner.host, owner.task) == (me.host, me.task)]
+    if in_my_place:
+        return all(
+            not present[owner] and owner.pid != me.pid and owner.may_be_running()
+            for owner in in_my_place
+        )
+    if manifest.get("launch") and manifest["launch"] == owners.scheduler_launch():
+        return True
+    created = manifest.get("created_ns")
+    recent = isinstance(created, int) and time.time_ns() - created < _JOINING_TIME_NS
+    return recent and not any(left or not o.may_be_running() for o, left in present.items())
+
+
+def _same_job(manifest: dict[str, Any], plan: Plan) -> bool:
+    return manifest.get("job") == _job_key(plan)
+
+
+def _job_key(plan: Plan) -> str:
+    asked = replace(plan, settings=replace(plan.settings, out=None), libraries=(), run_id="")
+    return f"{owners.scheduler_job()}/{zlib.crc32(json.dumps(asked.to_json()).encode()):08x}"
+
+
+def _new_manifest(plan: Plan, command: Sequence[str]) -> dict[str, Any]:
+    return {
+        "format": layout.FORMAT_VERSION,
+        "version": __version__,
+        "run_id": plan.run_id,
+        "created_ns": time.time_ns(),
+        "command": list(command),
+        "job": _job_key(plan),
+        "launch": owners.scheduler_launch(),
+        "plan": plan.to_json(),
+    }
+
+
+def _manifest(folder: str) -> dict[str, Any]:
+    try:
+        with open(os.path.join(folder, layout.MANIFEST), "rb") as file:
+            manifest = json.load(file)
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return manifest if isinstance(manifest, dict) else {}
+
+
+def _publish(path: str, content: dict[str, Any]) -> bool:
+    """Makes `path` appear whole. False if it is there already."""
+    draft = f"{path}.{os.urandom(6).hex()}"
+    try:
+        with open(draft, "x") as file:
+            file.write(json.dumps(content))
+        try:
+            os.link(draft, path)
+        except OSError:  # Taken, or a file system without links, such as a mounted bucket.
+            if os.path.exists(path):
+                return False
+            os.rename(draft, path)
+        return True
+    finally:
+        try:
+            os.unlink(draft)
+        except OSError:
+            pass

@@ -1,0 +1,124 @@
+"""Who takes part in a run: one launcher, or one first process, for each node or scheduler task.
+
+An owner's name is the `run_id` of its plan. It is also the name of an empty file in `control/`, so
+one listing tells who has come and who has left, however many nodes there are.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from typing import NamedTuple
+
+from autonvtx.run_folder import layout
+
+_JOINED, _LEFT = "joined-", "left-"
+_CLOCK_SLACK_NS = 2_000_000_000
+_TASK_VARIABLES = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_TASK_COUNT_VARIABLES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+class Owner(NamedTuple):
+    started_ms: int  # Unix time
+    pid: int
+    task: int  # the scheduler's number for it; 0 without a scheduler
+    copy: int  # 2 if the run is in DIR-2 because DIR was taken; otherwise 1
+    host: str
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+    @classmethod
+    def this_process(cls, copy: int = 1) -> Owner:
+        return cls(time.time_ns() // 10**6, os.getpid(), _number(_TASK_VARIABLES), copy, host())
+
+    @classmethod
+    def parse(cls, run_id: str) -> Owner | None:
+        match = re.fullmatch(r"(\d+)-(\d+)-(\d+)-(\d+)-(.*)", run_id)
+        if match is None:
+            return None
+        return cls(int(match[1]), int(match[2]), int(match[3]), int(match[4]), match[5])
+
+    def may_be_running(self) -> bool:
+        return self.host != host() or is_alive(self.pid, self.started_ms * 10**6)
+
+
+def host(name: str | None = None) -> str:
+    """A host's name, by default this one's, as it can stand in a file's."""
+    return re.sub(r"[^\w.-]", "_", os.uname().nodename if name is None else name)
+
+
+def is_alive(pid: int, seen_ns: int) -> bool:
+    """Whether the process that had `pid` on this host at Unix time `seen_ns` still runs."""
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        pass
+    except (OSError, OverflowError):
+        return False
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        started_after_boot = int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    except (OSError, ValueError, IndexError):
+        return True
+    # A restarted container hands out the same pids again.
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - started_after_boot
+    return fields[0] != b"Z" and time.time_ns() - age * 1e9 < seen_ns + _CLOCK_SLACK_NS
+
+
+def scheduler_job() -> str:
+    for variable in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"):
+        if job := os.environ.get(variable):
+            restarts = os.environ.get("SLURM_RESTART_COUNT")
+            return f"{job}r{restarts}" if restarts else job
+    return ""
+
+
+def scheduler_launch() -> str:
+    """What the tasks of one `srun` or `mpirun` have in common, or nothing."""
+    job, step = scheduler_job(), os.environ.get("SLURM_STEP_ID")
+    if job and step:
+        return f"{job}.{step}"
+    return os.environ.get("PMIX_NAMESPACE") or job
+
+
+def one_of_many_tasks() -> bool:
+    return _number(_TASK_COUNT_VARIABLES) > 1 or _number(_TASK_VARIABLES) > 0
+
+
+def join(folder: str, run_id: str) -> None:
+    _touch(folder, _JOINED + run_id)
+
+
+def leave(folder: str, run_id: str) -> None:
+    try:
+        _touch(folder, _LEFT + run_id)
+    except OSError:
+        pass
+
+
+def roll_call(folder: str) -> dict[Owner, bool]:
+    """Every owner, and whether it has left."""
+    try:
+        names = set(os.listdir(os.path.join(folder, layout.CONTROL)))
+    except OSError:
+        return {}
+    joined = (Owner.parse(name[len(_JOINED) :]) for name in names if name.startswith(_JOINED))
+    return {owner: f"{_LEFT}{owner}" in names for owner in joined if owner}
+
+
+def still_running(folder: str) -> list[Owner]:
+    return [
+        owner for owner, left in roll_call(folder).items() if not left and owner.may_be_running()
+    ]
+
+
+def _touch(folder: str, name: str) -> None:
+    os.close(os.open(os.path.join(folder, layout.CONTROL, name), os.O_CREAT | os.O_WRONLY, 0o666))
+
+
+def _number(variables: tuple[str, ...]) -> int:
+    values = (os.environ.get(variable, "") for variable in variables)
+    return max((int(value) for value in values if value.isdecimal()), default=0)

@@ -1,0 +1,33 @@
+"""The stretches of steps that a process captured, from its `window` events."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from autonvtx.run_folder.reader import ProcessLog
+
+
+class Span(NamedTuple):
+    windows: tuple[str, ...]  # several where they touch or overlap
+    first: int
+    last: int | None  # the last step that finished inside
+    opened_ns: int
+    closed_ns: int | None  # None: the process is still in it, or was killed there
+
+
+def spans_of(log: ProcessLog) -> list[Span]:
+    spans: list[Span] = []
+    for event in log.all("window"):
+        windows, step = tuple(event.get("windows") or ()), event.get("step")
+        is_open = bool(spans) and spans[-1].closed_ns is None
+        if is_open and event.get("state") in ("opened", "closed"):
+            span = spans.pop()
+            span = span._replace(windows=tuple(dict.fromkeys(span.windows + windows)))
+            if event["state"] == "closed":
+                span = span._replace(last=step, closed_ns=event.get("clock_ns", 0))
+            spans.append(span)
+        elif event.get("state") == "opened" and isinstance(step, int):
+            spans.append(Span(windows, step, None, event.get("clock_ns", 0), None))
+    if spans and spans[-1].closed_ns is None and log.progress.last >= spans[-1].first:
+        spans[-1] = spans[-1]._replace(last=log.progress.last)
+    return spans
