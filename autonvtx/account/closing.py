@@ -37,7 +37,7 @@ def closing_account(
 
 
 def final_account(plan: Plan, more: Sequence[Finding] = (), *, shared: bool) -> Account | None:
-    """Leaves the run. Where owners have `shared` one log, only the last to leave gets an account."""
+    """Leaves the run. Where owners have `shared` one log, only the last to leave gives one."""
     folder = Path(str(plan.settings.out))
     owners.leave(str(folder), plan.run_id)
     others = owners.still_running(str(folder))

@@ -41,6 +41,22 @@ def _catchable() -> Iterable[int]:
     return signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
 
 
+def inherited_environment() -> dict[str, str]:
+    """The environment that the launcher was given."""
+    environment = dict(os.environ)
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            given = file.read().split(b"\0")
+    except OSError:
+        return environment
+    # In the C locale Python sets this for itself, and the job need not be Python.
+    environment.pop("LC_CTYPE", None)
+    for entry in given:
+        if entry.startswith(b"LC_CTYPE="):
+            environment["LC_CTYPE"] = os.fsdecode(entry.partition(b"=")[2])
+    return environment
+
+
 def refusal(program: str) -> int | None:
     """A shell's exit status if `program` cannot be run, after saying why."""
     if shutil.which(program):
@@ -80,12 +96,39 @@ def become(
         os._exit(status)
 
 
+def hold_closed_streams() -> None:
+    """Keeps the launcher's files off a closed standard stream, which the job finds closed too."""
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(null)
+
+
 def start(command: Sequence[str], environment: Mapping[str, str], signals: SignalState) -> int:
     """Starts `command` in this process group, with the same open files. Returns its pid."""
     pid = os.fork()
     if pid == 0:
         become(command, environment, signals)
     return pid
+
+
+def is_inherited(descriptor: int) -> bool:
+    try:
+        return os.get_inheritable(descriptor)
+    except OSError:
+        return False
+
+
+def let_go_of_streams() -> None:
+    """A job that closes its stdin or stdout expects the other end of the pipe to notice."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for stream in filter(is_inherited, (0, 1)):
+        os.dup2(null, stream)
+
+
+def forget_interrupt() -> None:
+    """Drops a Ctrl-C that was meant for the job."""
+    if signal.SIGINT in signal.sigpending():
+        signal.sigwait([signal.SIGINT])
 
 
 def end_like(status: int) -> int:

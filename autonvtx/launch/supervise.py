@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from autonvtx.errors import UsageError
 from autonvtx.launch import process
 from autonvtx.launch.environment import job_environment
 from autonvtx.launch.relay import Relay, exit_status
@@ -14,22 +15,42 @@ from autonvtx.messages import say
 from autonvtx.plan import Plan
 from autonvtx.run_folder import claim, owners
 
+if TYPE_CHECKING:
+    from autonvtx.account.processes import Finding
+
 STRICT_FAILURE = 3
 
 
-def supervise(plan: Plan, command: Sequence[str]) -> int:
+def supervise(plan: Plan, command: Sequence[str], nsys_args: Sequence[str] = ()) -> int:
     """Returns the exit status, unless a signal ended the job: then it ends the launcher too."""
     if refused := process.refusal(command[0]):
         return refused
-    plan = _claim(plan, command)
-    relay = Relay()
-    job = process.start(command, job_environment(plan), relay.inherited)
-    _let_go_of_streams()
-    status = relay.until(lambda: exit_status(job), job)
-    succeeded = _close(plan)
+    process.hold_closed_streams()
+    findings: Sequence[Finding] = ()
+    if plan.settings.tool == "nsys":
+        from autonvtx.launch.under_nsys import NsysJob
+
+        job = NsysJob(plan, command, nsys_args)
+        plan = _claim(plan, command)
+        try:
+            status, findings = job.run(plan), job.findings
+        except UsageError:
+            claim.give_up_folder(plan)
+            raise
+    else:
+        plan = _claim(plan, command)
+        status = _run_directly(plan, command)
+    succeeded = _close(plan, findings)
     if status == 0 and plan.settings.strict and not succeeded:
         return STRICT_FAILURE
     return process.end_like(status)
+
+
+def _run_directly(plan: Plan, command: Sequence[str]) -> int:
+    relay = Relay()
+    job = process.start(command, job_environment(plan), relay.inherited)
+    process.let_go_of_streams()
+    return relay.until(lambda: exit_status(job), job)
 
 
 def _claim(wanted: Plan, command: Sequence[str]) -> Plan:
@@ -46,22 +67,14 @@ def _claim(wanted: Plan, command: Sequence[str]) -> Plan:
     return plan
 
 
-def _let_go_of_streams() -> None:
-    """A job that closes its stdin or stdout expects the other end of the pipe to notice."""
-    null = os.open(os.devnull, os.O_RDWR)
-    os.dup2(null, 0)
-    os.dup2(null, 1)
-
-
-def _close(plan: Plan) -> bool:
+def _close(plan: Plan, findings: Sequence[Finding]) -> bool:
     """Prints the account. True if everything asked for happened."""
-    if signal.SIGINT in signal.sigpending():
-        signal.sigwait([signal.SIGINT])  # That one was the job's.
+    process.forget_interrupt()
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         from autonvtx.account.closing import final_account
 
-        account = final_account(plan, shared=owners.one_of_many_tasks())
+        account = final_account(plan, findings, shared=owners.one_of_many_tasks())
         if account is None:
             return True
         if account.recorded:

@@ -54,6 +54,19 @@ def ensure_folder(plan: Plan, command: Sequence[str]) -> None:
     owners.join(folder, plan.run_id)
 
 
+def give_up_folder(plan: Plan) -> None:
+    """Frees the folder of a job that never started, unless another node has joined."""
+    folder = str(plan.settings.out)
+    owners.withdraw(folder, plan.run_id)
+    try:
+        for name in (layout.CONTROL, layout.PROCESSES, layout.REPORTS):
+            os.rmdir(os.path.join(folder, name))
+        os.unlink(os.path.join(folder, layout.MANIFEST))
+        os.rmdir(folder)
+    except OSError:
+        pass
+
+
 def displacement(run_id: str, folder: str) -> str | None:
     """What to tell a user whose run is not in the folder that they named."""
     owner = Owner.parse(run_id)

@@ -92,6 +92,13 @@ def join(folder: str, run_id: str) -> None:
     _touch(folder, _JOINED + run_id)
 
 
+def withdraw(folder: str, run_id: str) -> None:
+    try:
+        os.unlink(os.path.join(folder, layout.CONTROL, _JOINED + run_id))
+    except OSError:
+        pass
+
+
 def leave(folder: str, run_id: str) -> None:
     try:
         _touch(folder, _LEFT + run_id)

@@ -1,0 +1,143 @@
+"""What `autonvtx doctor` looks at. It imports no framework, and tries each way in for real."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from autonvtx import __version__, locations, nsys_command, variables
+from autonvtx.launch.environment import is_disabled, job_environment
+from autonvtx.launch.under_nsys import has_nvtx_domains
+from autonvtx.nsys_program import find_nsys
+from autonvtx.plan import Plan, Rule, Selector
+
+_FRAMEWORKS = (
+    *("deepspeed", "lightning", "pytorch-lightning", "transformers", "accelerate"),
+    *("megatron-core", "ray", "verl"),
+)
+_PROBE = "import sys; print(sys.version.split()[0], 'autonvtx.agent.boot' in sys.modules)"
+
+
+class Check(NamedTuple):
+    subject: str
+    state: str
+    fix: str = ""
+
+
+def checks() -> Iterator[Check]:
+    yield Check("autonvtx", f"{__version__} in {locations.PACKAGE}")
+    yield Check("interpreter", f"Python {platform.python_version()} at {sys.executable}")
+    yield from _hooks()
+    yield from _variables()
+    yield from _libraries()
+    yield from _profiler()
+    yield from _driver_and_torch()
+    found = [f"{name} {version}" for name in _FRAMEWORKS if (version := _version(name))]
+    yield Check("frameworks", ", ".join(found) or "none besides torch that a pack covers")
+
+
+def _hooks() -> Iterator[Check]:
+    plan = Plan(rules=(Rule(Selector("autonvtx_doctor:nothing"), "doctor"),), run_id="doctor")
+    launched = job_environment(plan)
+    launched.pop(variables.DISABLE, None)
+    bare = {name: value for name, value in launched.items() if name != "PYTHONPATH"}
+    python = shutil.which("python") or shutil.which("python3") or sys.executable
+    version, _, started = _output([python, "-c", _PROBE], launched).partition(" ")
+    if started == "True":
+        yield Check("hook", f"`autonvtx run` reaches {python} (Python {version})")
+    else:
+        fix = "run the job with Python 3.10 or later, and without -S, -I or -E"
+        yield Check("hook", f"`autonvtx run` does not reach {python}", fix)
+    if _output([python, "-c", _PROBE], bare).endswith("True"):
+        yield Check("hook", "AUTONVTX_RULES and AUTONVTX_STEPS work there without the launcher")
+    else:
+        fix = "use `autonvtx run` or `autonvtx env`, or install autonvtx for that Python"
+        yield Check("hook", "AUTONVTX_RULES and AUTONVTX_STEPS alone do nothing there", fix)
+
+
+def _variables() -> Iterator[Check]:
+    given = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("AUTONVTX_")]
+    if given:
+        fix = f"unset {variables.DISABLE}, which switches everything off" if is_disabled() else ""
+        yield Check("variables", " ".join(given), fix)
+    if os.environ.get(variables.PLAN):
+        yield Check("variables", f"{variables.PLAN} holds a plan, as `autonvtx env` leaves it")
+
+
+def _libraries() -> Iterator[Check]:
+    for name in ("wrapt", "PyYAML"):
+        version = _version(name)
+        yield Check(name, version or "not installed", "" if version else f"pip install {name}")
+    version = _version("nvtx")
+    if os.environ.get("NVTX_DISABLE"):
+        yield Check("nvtx", "switched off by NVTX_DISABLE", "unset NVTX_DISABLE")
+    elif has_nvtx_domains():
+        yield Check("nvtx", version or "installed")
+    else:
+        state = f"{version} has no domains" if version else "not installed"
+        yield Check("nvtx", f"{state}; ranges go through torch.cuda.nvtx", "pip install -U nvtx")
+
+
+def _profiler() -> Iterator[Check]:
+    if injection := os.environ.get("NVTX_INJECTION64_PATH"):
+        yield Check("profiler", f"attached to this shell: {injection}")
+    nsys = find_nsys()
+    if nsys is None:
+        fix = "for --tool nsys, install Nsight Systems and put it on PATH; other tools do without"
+        yield Check("nsys", "not found", fix)
+    elif version := re.search(r"\d{4}(\.\d+)+", _output([nsys, "--version"])):
+        yield Check("nsys", f"{version[0]} at {nsys}")
+    else:
+        yield Check("nsys", f"{nsys} does not run", "install Nsight Systems again")
+
+
+def _driver_and_torch() -> Iterator[Check]:
+    has_driver = nsys_command.has_cuda_driver()
+    if has_driver:
+        query = ["nvidia-smi", "--query-gpu=driver_version,name", "--format=csv,noheader"]
+        gpus = _output(query).splitlines()
+        yield Check("driver", f"{gpus[0]} ({len(gpus)} in all)" if gpus else "present")
+    else:
+        yield Check("driver", "no NVIDIA driver: reports will hold ranges, but no kernels")
+    version = _version("torch")
+    if version is None:
+        yield Check("torch", "not installed; steps then need a `step:` rule")
+    elif cuda := _cuda_of_torch():
+        yield Check("torch", f"{version}, built for CUDA {cuda}")
+    else:
+        fix = "install a CUDA build of torch to use the GPU" if has_driver else ""
+        yield Check("torch", f"{version}, built without CUDA", fix)
+
+
+def _cuda_of_torch() -> str | None:
+    try:
+        text = Path(str(metadata.distribution("torch").locate_file("torch/version.py"))).read_text()
+    except OSError:
+        return None
+    match = re.search(r"^cuda\b.*= ['\"](.+)['\"]", text, re.MULTILINE)
+    return match[1] if match else None
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _output(command: list[str], environment: Mapping[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout.decode(errors="replace").strip() if done.returncode == 0 else ""

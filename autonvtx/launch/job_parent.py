@@ -1,0 +1,72 @@
+"""The program that nsys starts. It starts the job in turn, as if nsys were not there.
+
+nsys gives its target pipes for stdout and stderr, changes its signal mask and turns its death by a
+signal into an exit status. So this process takes the real streams from the launcher, hands them to
+the job, and reports the job's pid and then its status.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import sys
+from typing import NoReturn
+
+from autonvtx import locations
+from autonvtx.launch import process
+from autonvtx.launch.relay import RELAYED
+
+_BOOT = (
+    "import sys; sys.path = [*filter(None, sys.path), sys.argv[1]]; "
+    "from autonvtx.launch.job_parent import main; main()"
+)
+
+
+def command_line(line: int, command: list[str]) -> list[str]:
+    """`line` is an inherited socket on which `hand_over` has been called."""
+    # With -S neither way in starts the agent here.
+    home = os.path.dirname(locations.PACKAGE)
+    return [sys.executable, "-S", "-c", _BOOT, home, str(line), *command]
+
+
+def hand_over(line: socket.socket, news: int, signals: process.SignalState) -> None:
+    """Sends the launcher's streams, and the pipe `news` for the job's pid and status."""
+    streams = [number for number in (0, 1, 2) if process.is_inherited(number)]
+    socket.send_fds(line, [json.dumps([streams, *signals]).encode()], [news, *streams])
+
+
+def main() -> NoReturn:
+    for number in RELAYED:
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with socket.socket(fileno=int(sys.argv[2])) as line:
+        message, (news, *received), _, _ = socket.recv_fds(line, 65536, 4)
+    streams, ignored, blocked = json.loads(message)
+    environment = process.inherited_environment()
+    job = os.fork()
+    if job == 0:
+        os.setpgid(0, 0)  # What nsys sends to its target's group then stops here.
+        os.closerange(0, 3)
+        for number, copy in zip(streams, received, strict=True):
+            os.dup2(copy, number)
+        for descriptor in (news, *received):
+            os.close(descriptor)
+        process.become(sys.argv[3:], environment, process.SignalState(ignored, blocked))
+    for descriptor in received:
+        os.close(descriptor)
+    try:
+        os.setpgid(job, job)  # Whichever comes first: the launcher may signal the group at once.
+    except OSError:
+        pass
+    _report(news, job)
+    _report(news, os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]))
+    os._exit(0)
+
+
+def _report(news: int, number: int) -> None:
+    try:
+        os.write(news, b"%d\n" % number)
+    except OSError:  # The launcher was killed.
+        pass

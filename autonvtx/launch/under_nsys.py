@@ -1,0 +1,199 @@
+"""`--tool nsys`: runs the job under an nsys whose words, signals and exit status stay its own."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import importlib.util
+import os
+import re
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+from autonvtx import nsys_command, nsys_reports
+from autonvtx.account import wording
+from autonvtx.account.processes import Finding
+from autonvtx.errors import UsageError
+from autonvtx.launch import job_parent, process
+from autonvtx.launch.environment import job_environment
+from autonvtx.launch.relay import Relay
+from autonvtx.messages import say
+from autonvtx.nsys_program import find_nsys
+from autonvtx.plan import Plan
+from autonvtx.run_folder import layout
+
+_QUIET_SECONDS = 5
+
+
+class NsysJob:
+    """Checks at once what can be checked before the job has a folder."""
+
+    def __init__(self, plan: Plan, command: Sequence[str], extra: Sequence[str]) -> None:
+        nsys = find_nsys()
+        if nsys is None:
+            raise UsageError(
+                "--tool nsys needs Nsight Systems, and nsys is neither on PATH nor in the usual "
+                "places; put it on PATH, or use --tool torch or --tool record"
+            )
+        self._nsys, self._command, self._extra = nsys, list(command), extra
+        self._trigger = nsys_command.given_options(extra).get("--capture-range")
+        if self._trigger is None and plan.settings.windows is not None:
+            self._trigger = choose_trigger(command[0])
+        self.findings: list[Finding] = []
+
+    def run(self, plan: Plan) -> int:
+        """Returns the job's status once its reports are in the folder."""
+        output = nsys_reports.output_path(plan)
+        environment = job_environment(plan)
+        environment[nsys_reports.OUTPUT_VARIABLE] = os.path.basename(output)
+        trigger = self._trigger or nsys_command.NVTX_TRIGGER
+        profile = nsys_command.profile_command(
+            self._nsys, plan.settings, output, trigger=trigger, extra=self._extra
+        )
+        relay = Relay(job_has_own_session=True)
+        with _open_log(plan, output) as log:
+            nsys, news = self._start(profile, environment, relay, log)
+            job = _first_line(news, nsys)
+            if job is None:
+                relay.dismiss()
+                cause = _last_words(log)
+                with contextlib.suppress(OSError):
+                    _log_path(plan, output).unlink()
+                raise UsageError(f"nsys did not start the job: {cause}")
+            process.let_go_of_streams()
+            status = relay.until(_status_reader(news), job)
+            _wait_for_reports(nsys)
+            self._collect(plan, output, trigger, log)
+        return status
+
+    def _start(
+        self, profile: list[str], environment: Mapping[str, str], relay: Relay, log: IO[bytes]
+    ) -> tuple[subprocess.Popen[bytes], int]:
+        ours, theirs = socket.socketpair()
+        news, reporting = os.pipe()
+        with ours, theirs:
+            job_parent.hand_over(ours, reporting, relay.inherited)
+            os.close(reporting)
+            theirs.set_inheritable(True)
+            try:
+                nsys = subprocess.Popen(
+                    [*profile, *job_parent.command_line(theirs.fileno(), self._command)],
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    close_fds=False,
+                    start_new_session=True,  # Ctrl-C is the job's.
+                )
+            except OSError as error:
+                raise UsageError(f"cannot start {self._nsys}: {error.strerror}") from None
+        return nsys, news
+
+    def _collect(self, plan: Plan, output: str, trigger: str, log: IO[bytes]) -> None:
+        reports = nsys_reports.name_reports(plan, output, trigger)
+        log.seek(0)
+        written = map(os.fsdecode, re.findall(rb"^\s+(/.*\.nsys-rep)$", log.read(), re.MULTILINE))
+        strays = [p for p in written if not p.startswith(output) and os.path.exists(p)]
+        if strays:
+            self.findings.append(Finding(f"nsys left reports in {wording.listed(strays)}"))
+        if any(path.suffix == ".qdstrm" for path in reports):
+            hint = "convert each .qdstrm with the QdstrmImporter of the same Nsight Systems version"
+            self.findings.append(Finding(f"nsys could not finish its report; {hint}"))
+        expected = nsys_reports.expected_count(plan, output, trigger)
+        if len(reports) + len(strays) < expected:
+            got = wording.counted(len(reports) + len(strays), "report")
+            text = f"nsys wrote {got} for {wording.counted(expected, 'capture')}"
+            self.findings.append(Finding(f"{text}: {_last_words(log)}", failure=True))
+
+
+def choose_trigger(program: str) -> str:
+    """The NVTX range needs only the nvtx package; cudaProfilerStart needs a job that uses a GPU."""
+    has_driver = nsys_command.has_cuda_driver()
+    if has_nvtx_domains() and (not has_driver or _shares_interpreter(program)):
+        return nsys_command.NVTX_TRIGGER
+    if has_driver:
+        return nsys_command.CUDA_TRIGGER
+    raise UsageError(
+        "nothing could start nsys's capture: there is no CUDA driver, and the nvtx package is "
+        "missing, too old or switched off by NVTX_DISABLE; pip install --upgrade nvtx"
+    )
+
+
+def has_nvtx_domains() -> bool:
+    spec = importlib.util.find_spec("nvtx")  # Importing it would import numpy.
+    if os.environ.get("NVTX_DISABLE") or spec is None or spec.origin is None:
+        return False
+    return b"get_domain" in Path(spec.origin).read_bytes()
+
+
+def _shares_interpreter(program: str) -> bool:
+    """Whether the job's Python looks like one that can load the launcher's nvtx."""
+    path = shutil.which(program) or program
+    if not os.path.basename(path).startswith("python"):
+        beside = os.path.join(os.path.dirname(path), "python")
+        is_system = os.path.dirname(path) in ("/bin", "/usr/bin")
+        path = (None if is_system else shutil.which(beside)) or shutil.which("python") or path
+    return os.path.realpath(path) == os.path.realpath(sys.executable)
+
+
+def _log_path(plan: Plan, output: str) -> Path:
+    return Path(str(plan.settings.out), layout.CONTROL, f"nsys-{os.path.basename(output)}.log")
+
+
+def _open_log(plan: Plan, output: str) -> IO[bytes]:
+    try:
+        return open(_log_path(plan, output), "a+b", buffering=0)
+    except OSError:
+        return tempfile.TemporaryFile("a+b", buffering=0)
+
+
+def _last_words(log: IO[bytes]) -> str:
+    log.seek(0)
+    lines = (line.strip() for line in log.read().decode(errors="replace").splitlines())
+    routine = ("[", "Capture range", "Generat", "Collecting data", "Processing", "Try ", "usage:")
+    told = [line for line in lines if line and not line.startswith((*routine, "/"))]
+    return " ".join(told[-4:])[:500] or "nsys gave no reason"
+
+
+def _first_line(news: int, nsys: subprocess.Popen[bytes]) -> int | None:
+    """The job's pid. nsys's daemon can keep the pipe open after nsys has failed."""
+    while not select.select([news], [], [], 0.1)[0]:
+        if nsys.poll() is not None and not select.select([news], [], [], 1)[0]:
+            return None
+    line = b""
+    while (byte := os.read(news, 1)) not in (b"", b"\n"):
+        line += byte
+    return int(line) if line else None
+
+
+def _status_reader(news: int) -> Callable[[], int | None]:
+    fcntl.fcntl(news, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(news, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+    def read() -> int | None:
+        try:
+            return int(os.read(news, 64) or -signal.SIGKILL)  # Nothing else ends the job's parent.
+        except BlockingIOError:
+            return None
+
+    return read
+
+
+def _wait_for_reports(nsys: subprocess.Popen[bytes]) -> None:
+    try:
+        nsys.wait(_QUIET_SECONDS)
+        return
+    except subprocess.TimeoutExpired:
+        process.forget_interrupt()
+        say("the job has ended; waiting for nsys to write its report (Ctrl-C leaves it to finish)")
+    while nsys.poll() is None:
+        if signal.sigwait([signal.SIGCHLD, signal.SIGINT]) == signal.SIGINT:
+            return

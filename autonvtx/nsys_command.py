@@ -1,0 +1,85 @@
+"""The `nsys profile` command line that captures a plan's windows. Standard library only."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Sequence
+
+from autonvtx.errors import UsageError
+from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN, Settings
+
+NVTX_TRIGGER = "nvtx"
+CUDA_TRIGGER = "cudaProfilerApi"
+_LONG_NAMES = {
+    "-c": "--capture-range",
+    "-o": "--output",
+    "-p": "--nvtx-capture",
+    "-s": "--sample",
+    "-t": "--trace",
+}
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu")  # Linux, WSL and Jetson
+
+
+def has_cuda_driver() -> bool:
+    return any(os.path.exists(path) for path in _DRIVER_FILES)
+
+
+def captures_once(settings: Settings) -> bool:
+    return len(settings.windows or ()) == 1 and not settings.discrete
+
+
+def profile_command(
+    nsys: str,
+    settings: Settings,
+    output: str,
+    *,
+    trigger: str = NVTX_TRIGGER,
+    extra: Sequence[str] = (),
+) -> list[str]:
+    """What goes before the job's own command. An option in `extra` replaces ours."""
+    theirs = given_options(extra)
+    options = {
+        "--trace": "cuda,nvtx" if has_cuda_driver() else "nvtx",
+        "--sample": "none",
+        "--cpuctxsw": "none",
+        "--kill": "none",
+        "--wait": "primary",  # A detached helper would hold nsys for good.
+        "--output": output.replace("%", "%%"),
+    }
+    trigger = theirs.get("--capture-range", trigger)
+    if settings.windows is not None and trigger != "none":
+        options["--capture-range"] = trigger
+        if trigger == NVTX_TRIGGER:
+            options["--nvtx-capture"] = f"{CAPTURE_RANGE}@{OWN_DOMAIN}"
+        options["--capture-range-end"] = "stop" if captures_once(settings) else _repeat_mode(nsys)
+    ours = [f"{name}={value}" for name, value in options.items() if name not in theirs]
+    return [nsys, "profile", *ours, *extra]
+
+
+def given_options(extra: Sequence[str]) -> dict[str, str]:
+    """A user's options by their long names."""
+    options = {}
+    for word, following in zip(extra, [*extra[1:], ""], strict=False):
+        if word.startswith("--"):
+            name, _, value = word.partition("=")
+            options[name] = value or following
+        elif word.startswith("-"):
+            options[_LONG_NAMES.get(word[:2], word[:2])] = word[2:].lstrip("=") or following
+    if "--output" in options:
+        raise UsageError("--nsys-args cannot name the report; choose its folder with --out")
+    traced = options.get("--trace", "nvtx")
+    if "nvtx" not in traced.split(","):
+        raise UsageError(f"--nsys-args would drop every range; trace {traced},nvtx")
+    return options
+
+
+def _repeat_mode(nsys: str) -> str:
+    """Where nsys can, it writes each report at once: a job that is killed later keeps them."""
+    try:
+        asked = subprocess.run(
+            [nsys, "profile", "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return "repeat"
+    return "repeat:async" if b"'async'" in asked.stdout else "repeat"
