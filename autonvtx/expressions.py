@@ -43,9 +43,8 @@ def parse_path(text: str) -> ArgumentPath:
         form = str(match.lastgroup)
         key = match[form]
         if form == "attribute" and key.startswith("__") and key not in _ALLOWED_DUNDERS:
-            raise UsageError(
-                f"{text!r} reads {key}; of such names only {', '.join(_ALLOWED_DUNDERS)} may be read"
-            )
+            allowed = ", ".join(_ALLOWED_DUNDERS)
+            raise UsageError(f"{text!r} reads {key}; of such names only {allowed} may be read")
         lookups.append(Lookup(int(key) if form == "index" else key, form != "attribute"))
         at = match.end()
     return ArgumentPath(root[0], tuple(lookups))

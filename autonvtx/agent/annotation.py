@@ -1,0 +1,89 @@
+"""`autonvtx.annotate`: a range written in the code, behind the same gate as the rules' ranges."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from autonvtx.agent import arguments, boot, probes
+from autonvtx.agent.patcher import Patcher, site_of
+from autonvtx.agent.probe_maker import OVERLAPPING_SHAPES
+from autonvtx.agent.probes import Entered, Probe
+from autonvtx.agent.ranges import LONGEST_NAME, MOST_NAMES
+from autonvtx.agent.session import Session
+from autonvtx.agent.sites import BOARD, Binding, Site
+from autonvtx.agent.tools.base import Label
+from autonvtx.config.colors import parse_color
+from autonvtx.plan import Plan
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_MOST_BLOCKS = 16 * MOST_NAMES
+_block_sites: dict[Label, Site] = {}
+
+
+class annotate:
+    """A range around a `with` block or a decorated function. Does nothing unless autonvtx is on."""
+
+    def __new__(cls, name: Any = None, **options: Any) -> Any:
+        return cls(**options)(name) if callable(name) else super().__new__(cls)  # bare @annotate
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        domain: str = "user",
+        category: str | None = None,
+        color: str | int | None = None,
+        payload: int | float | None = None,
+    ) -> None:
+        self._name = name and str(name)[:LONGEST_NAME]
+        self._payload = None if payload is None else arguments.as_number(payload)
+        rgb = parse_color(color) if isinstance(color, str) else color
+        self._style = str(domain), category, rgb
+        self._open: list[Entered] = []
+        if boot.current:
+            boot.current.agent()
+
+    def __call__(self, function: Function) -> Function:
+        wrapper = Patcher(Plan(), BOARD).wrap(function)
+        site = site_of(wrapper)
+        assert site is not None
+        name = self._name or getattr(function, "__qualname__", type(function).__name__)
+        _bind(site, self._label(str(name), site.shape in OVERLAPPING_SHAPES), self._payload)
+        return cast(Function, wrapper)
+
+    def __enter__(self) -> None:
+        label = self._label(self._name or "block", overlaps=True)
+        if label not in _block_sites and len(_block_sites) >= _MOST_BLOCKS:
+            label = self._label("block", overlaps=True)
+        if (site := _block_sites.get(label)) is None:
+            site = _block_sites[label] = Site(BOARD, "context", None)
+            _bind(site, label, None)
+        self._open.append(probes.enter(site.probe, (self._payload,), {}))
+
+    def __exit__(self, *exception: object) -> None:
+        if self._open:
+            probes.leave(self._open.pop())
+
+    def _label(self, name: str, overlaps: bool) -> Label:
+        domain, category, color = self._style
+        kind = None if self._payload is None else type(self._payload).__name__
+        return Label(domain, category, name, color, overlaps, kind)
+
+
+def _bind(site: Site, label: Label, payload: int | float | None) -> None:
+    site.bindings.append(
+        Binding(None, "", label.name, None, functools.partial(_probe, label, payload))
+    )
+    site.forget()
+
+
+def _probe(label: Label, payload: int | float | None, session: Session) -> Probe:
+    begin, end = session.tool.pair(label)
+    if label.payload is None:
+        return Probe(begin, end)
+    if payload is not None:
+        return Probe(functools.partial(begin, payload), end)
+    return Probe(lambda args, kwargs: begin(args[0]), end, reads_arguments=True)

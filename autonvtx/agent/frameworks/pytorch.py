@@ -1,0 +1,52 @@
+"""PyTorch: the rank, optimizers made before us, and life beside torch.compile."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from autonvtx.agent import aliases
+from autonvtx.agent.patcher import site_of
+from autonvtx.agent.steps import UNKNOWN
+from autonvtx.agent.targets import subclasses_of
+
+if TYPE_CHECKING:
+    from autonvtx.agent.runtime import Agent
+
+
+def ask_process_group_for_rank(agent: Agent, c10d: Any) -> None:
+    agent.rank_finders.append(lambda: c10d.get_rank() if c10d.is_initialized() else None)
+
+
+def reach_existing_optimizers(agent: Agent, module: Any) -> None:
+    """Before a late `install()`, torch may have decorated `step` without our seeing it."""
+    factory = site_of(module.Optimizer.profile_hook_step)
+    if factory is None or factory.adopt is None:
+        return
+    swaps = aliases.Swaps()
+    for optimizer in subclasses_of(module.Optimizer):
+        step = vars(optimizer).get("step")
+        if getattr(step, "hooked", False):
+            swaps.add(step, factory.adopt(step, (getattr(step, "__wrapped__", None),), {}))
+    if swaps.pairs:
+        aliases.rebind_everywhere(swaps, always=True)
+        counter = agent.session.counter
+        for source in agent.plan.step_sources:
+            if source.marks[0].selector.pack == "torch" and counter.claim(source):
+                counter.armed = lambda: UNKNOWN
+                agent.session.steps_changed()
+
+
+def keep_out_of_dynamo(agent: Agent, trace_rules: Any) -> None:
+    agent.board.set_compiling(sys.modules["torch.compiler"].is_dynamo_compiling)
+    # After a graph break dynamo looks at every new frame, and would try to compile ours.
+    trace_rules.add("autonvtx")
+    agent.before_exit.append(lambda: _note_compiled_code(agent))
+
+
+def _note_compiled_code(agent: Agent) -> None:
+    counters = sys.modules["torch._dynamo.utils"].counters
+    if counters.get("stats", {}).get("unique_graphs") and agent.session.journal.is_open:
+        agent.session.journal.note(
+            "compiled", "torch.compile was used: calls inside compiled code have no ranges"
+        )

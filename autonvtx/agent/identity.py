@@ -1,0 +1,72 @@
+"""Which rank and role this process has, and whether the settings select it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+
+from autonvtx.agent.journal import Journal
+from autonvtx.plan import Settings
+
+# The innermost launcher's comes first: under srun, all of torchrun's ranks share SLURM_PROCID.
+_RANK_VARIABLES = (
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PMIX_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "SLURM_PROCID",
+)
+
+RankFinder = Callable[[], int | None]
+
+
+class Identity:
+    def __init__(self, settings: Settings, journal: Journal, finders: list[RankFinder]) -> None:
+        self._settings, self._journal = settings, journal
+        self._finders = finders  # frameworks' own answers, which beat the variables
+        self._settled = False
+        self._logged: object = None
+        self.rank: int | None = None
+        self.role: str | None = None
+        self.follows: int | None = None
+        self.selected = True
+
+    def assign(self, rank: int | None = None, role: str | None = None) -> None:
+        """For a framework that knows better than any search. None leaves a value as it is."""
+        if rank is not None:
+            self.rank, self._settled = rank, True
+        self.role = role or self.role
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Looks for the rank again, as it often appears late. Returns whether it is selected."""
+        if not self._settled:
+            found = next((rank for find in self._finders if (rank := find()) is not None), None)
+            self._settled = found is not None
+            self.rank = found if self._settled else _rank_from_variables()
+        state = self.rank, self.role, self.follows
+        if state != self._logged:
+            self._logged = state
+            self.selected = self._is_selected()
+            self._journal.event(
+                "identity",
+                quiet=True,
+                rank=self.rank,
+                role=self.role,
+                selected=self.selected,
+                follows=self.follows,
+            )
+        return self.selected
+
+    def _is_selected(self) -> bool:
+        ranks, roles = self._settings.ranks, self._settings.roles
+        if ranks is not None and (self.rank or 0) not in ranks:
+            return False
+        return roles is None or any(fnmatchcase(self.role or "", glob) for glob in roles)
+
+
+def _rank_from_variables() -> int | None:
+    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), None)

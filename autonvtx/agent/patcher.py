@@ -1,0 +1,183 @@
+"""Puts wrappers in the place of what a target found, and takes them out again."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
+
+from autonvtx.agent import aliases, deferred, libraries, probes, wrappers
+from autonvtx.agent.aliases import Swaps
+from autonvtx.agent.probes import Args, Kwargs
+from autonvtx.agent.sites import Binding, Site, Switchboard
+from autonvtx.agent.targets import Found, function_of, is_class, is_proxy, namespace_of
+from autonvtx.plan import Plan
+
+# Shapes whose wrapper hands the call's result to `Site.adopt`.
+_ADOPTERS: dict[str, Any] = {
+    "generator": deferred.Resumptions,
+    "async generator": deferred.async_resumption,
+    "returns coroutine": deferred.returned_coroutine,
+}
+
+
+def site_of(function: Any) -> Site | None:
+    if cell := wrappers.cell_of(function, wrappers.SITE):
+        return cell.cell_contents if type(cell.cell_contents) is Site else None
+    return function._self_site if is_proxy(function) else None
+
+
+class Patcher:
+    def __init__(self, plan: Plan, board: Switchboard) -> None:
+        self._plan, self._board = plan, board
+        # By the id of the original, which its wrapper keeps alive.
+        self._wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._places: list[tuple[weakref.ref[Any], str, bool]] = []
+
+    def patch(self, found: Found, binding: Binding, kind: str, swaps: Swaps) -> None:
+        """Adds any new wrapper to `swaps`."""
+        if kind == "context" and found.attribute == "__enter__":
+            self._patch_manager_class(found, binding, swaps)
+        else:
+            _bind(self._install(found, kind, swaps), binding)
+
+    def restore(self) -> None:
+        swaps = Swaps((wrapper, _original(wrapper)) for wrapper in self._wrappers.values())
+        for reference, name, added in self._places:
+            value = namespace_of(owner := reference()).get(name)
+            if (function := function_of(value)) is not swaps(function):
+                if added:
+                    delattr(owner, name)
+                else:
+                    aliases.store(owner, name, _around(value, swaps(function)))
+        self._places.clear()
+        aliases.rebind_everywhere(swaps, always=True)
+
+    def wrap(self, function: Any, kind: str = "call") -> Any:
+        """The wrapper of `function`, which may be that wrapper already."""
+        for candidate in (function, self._wrappers.get(id(function))):
+            site = site_of(candidate)
+            if site and site.board is self._board and kind in ("call", site.shape):
+                return candidate
+        wrapper = self._new_wrapper(function, kind)
+        self._wrappers[id(function)] = wrapper
+        return wrapper
+
+    def new_site(self, shape: str, function: Any) -> Site:
+        site = Site(self._board, shape, function)
+        if shape == "context":
+            from autonvtx.agent.proxies import timed_block
+
+            site.adopt = functools.partial(timed_block, site)
+        elif shape == "factory":
+            site.adopt = functools.partial(self._wrap_product, site)
+        elif shape in _ADOPTERS:
+            site.adopt = functools.partial(_ADOPTERS[shape], site)
+        return site
+
+    def _new_wrapper(self, function: Any, kind: str) -> Any:
+        shape = wrappers.shape_of(function)
+        if kind != "call" and shape == "plain":
+            shape = kind
+        site = self.new_site(shape, function)
+        if type(function) is FunctionType:
+            return wrappers.wrap_function(function, site, shape)
+        from autonvtx.agent.proxies import CallableProxy
+
+        return CallableProxy(function, site)
+
+    def _install(self, found: Found, kind: str, swaps: Swaps) -> Site:
+        # An earlier rule of the same batch may have changed it since it was found.
+        names = namespace_of(found.owner)
+        value = names.get(found.attribute, found.value)
+        function = function_of(value)
+        wrapper = self.wrap(function, kind)
+        if wrapper is not function:
+            added = found.attribute not in names
+            _apply(found.owner, found.attribute, _around(value, wrapper))
+            swaps.add(function, wrapper)
+            if is_class(found.owner) or type(found.owner).__weakrefoffset__:
+                self._places.append((weakref.ref(found.owner), found.attribute, added))
+        site = site_of(wrapper)
+        assert site is not None
+        return site
+
+    def _wrap_product(self, factory: Site, product: Any, args: Args, kwargs: Kwargs) -> Any:
+        if self._board.maker is None or not callable(product) or is_class(product):
+            return product
+        try:
+            wrapper = self.wrap(product)
+            site = site_of(wrapper)
+            assert site is not None
+            # Where the factory decorates a function that has a rule of its own, that rule decides.
+            decided = any(self._users_rules(site_of(argument)) for argument in args)
+            for index, binding in factory.selected():
+                if not (decided and index < len(self._plan.rules)):
+                    _bind(site, binding)
+        except Exception as error:
+            self._board.maker.error(error)
+            return product
+        return wrapper
+
+    def _users_rules(self, site: Site | None) -> Iterable[int]:
+        rules, selected = self._plan.rules, site.selected() if site else []
+        return [at for at, _ in selected if at < len(rules) and not rules[at].selector.pack]
+
+    def _patch_manager_class(self, found: Found, binding: Binding, swaps: Swaps) -> None:
+        """A class cannot be replaced, so the block is timed from `__enter__` to `__exit__`."""
+        cls = found.receiver or found.owner
+        owner = next(each for each in cls.__mro__ if "__exit__" in vars(each))
+        leaving = Found(owner, "__exit__", vars(owner)["__exit__"], found.qualname)
+        entry, exit_ = (self._install(each, "context", swaps) for each in (found, leaving))
+        if not entry.bindings:
+            blocks: dict[int, list[probes.Entered]] = {}
+
+            def entered(result: Any, args: Args, kwargs: Kwargs) -> Any:
+                blocks.setdefault(id(args[0]), []).append(probes.enter(entry.probe, args, kwargs))
+                return result
+
+            def exited(result: Any, args: Args, kwargs: Kwargs) -> Any:
+                if open_blocks := blocks.get(id(args[0])):
+                    probes.leave(open_blocks.pop())
+                    if not open_blocks:
+                        blocks.pop(id(args[0]), None)
+                return result
+
+            entry.adopt, exit_.adopt = entered, exited
+        _bind(entry, binding)
+
+
+def _bind(site: Site, binding: Binding) -> None:
+    key = (binding.selector, id(binding.receiver), binding.make_probe)
+    if all(key != (b.selector, id(b.receiver), b.make_probe) for b in site.bindings):
+        site.bindings.append(binding)
+        site.forget()
+
+
+def _apply(owner: Any, name: str, value: Any) -> None:
+    try:
+        libraries.load("wrapt").apply_patch(owner, name, value)
+    except Exception:  # An owner that guards its attributes, or an environment without wrapt.
+        aliases.store(owner, name, value)
+
+
+def _original(wrapper: Any) -> Any:
+    cell = wrappers.cell_of(wrapper, wrappers.ORIGINAL)
+    return cell.cell_contents if cell else wrapper.__wrapped__
+
+
+def _around(value: Any, function: Any) -> Any:
+    """A descriptor like `value` with `function` inside it. The reverse of `function_of`."""
+    kind = type(value)
+    if issubclass(kind, staticmethod | classmethod):
+        return kind(function)
+    if issubclass(kind, property):
+        return value.getter(function)
+    if issubclass(kind, functools.cached_property | functools.partialmethod):
+        value = copy.copy(value)
+        value.func = function
+        return value
+    return function

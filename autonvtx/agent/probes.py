@@ -1,0 +1,95 @@
+"""What a wrapper calls around its target, and ways of combining those calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Condition = Callable[[Args, Kwargs], bool]
+
+
+class Probe:
+    """`enter` returns a token for `leave`, or for `fail` if the call raised. None of them raises.
+
+    With `reads_arguments`, `enter` takes the call's `args, kwargs`.
+    """
+
+    __slots__ = ("enter", "fail", "leave", "reads_arguments")
+
+    def __init__(
+        self,
+        enter: Callable[..., Any],
+        leave: Callable[[Any], object],
+        fail: Callable[[Any], object] | None = None,
+        reads_arguments: bool = False,
+    ) -> None:
+        self.enter = enter
+        self.leave = leave
+        self.fail = fail or leave
+        self.reads_arguments = reads_arguments
+
+
+Entered = tuple[Probe, Any] | None
+
+
+def enter(probe: Probe | None, args: Args, kwargs: Kwargs) -> Entered:
+    if probe is None:
+        return None
+    return probe, probe.enter(args, kwargs) if probe.reads_arguments else probe.enter()
+
+
+def leave(entered: Entered) -> None:
+    if entered:
+        entered[0].leave(entered[1])
+
+
+def fail(entered: Entered) -> None:
+    if entered:
+        entered[0].fail(entered[1])
+
+
+def first_that_applies(choices: Sequence[tuple[Condition | None, Probe | None]]) -> Probe | None:
+    if not any(probe for _, probe in choices):
+        return None
+    if choices[0][0] is None:
+        return choices[0][1]
+
+    def enter_first(args: Args, kwargs: Kwargs) -> Entered:
+        for applies, probe in choices:
+            if applies is None or applies(args, kwargs):
+                return enter(probe, args, kwargs)
+        return None
+
+    return Probe(enter_first, leave, fail, reads_arguments=True)
+
+
+# Holds a list that is emptied when the outermost call ends, also for the tasks that copied it.
+Nesting = ContextVar[list[Entered] | None]
+
+
+def new_nesting() -> Nesting:
+    return ContextVar("autonvtx_nesting", default=None)
+
+
+def outermost_only(probe: Probe, nesting: Nesting) -> Probe:
+    inside = nesting.get
+
+    def enter_outermost(args: Any = None, kwargs: Any = None) -> list[Entered] | None:
+        if inside():
+            return None
+        call = [enter(probe, args, kwargs)]
+        nesting.set(call)
+        return call
+
+    def leave_outermost(call: list[Entered] | None) -> None:
+        if call:
+            leave(call.pop())
+
+    def fail_outermost(call: list[Entered] | None) -> None:
+        if call:
+            fail(call.pop())
+
+    return Probe(enter_outermost, leave_outermost, fail_outermost, probe.reads_arguments)

@@ -1,0 +1,149 @@
+"""The agent of one process: wires the plan to the patching, the session and the exit."""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import os
+import sys
+from collections.abc import Callable, Mapping
+from threading import get_ident
+from types import CodeType, FrameType
+from typing import Any
+
+from autonvtx import transport
+from autonvtx.agent import libraries, main_tracing
+from autonvtx.agent.frameworks import ADAPTERS
+from autonvtx.agent.identity import RankFinder
+from autonvtx.agent.matching import Matcher
+from autonvtx.agent.patcher import Patcher
+from autonvtx.agent.session import Session
+from autonvtx.agent.sites import BOARD, Binding
+from autonvtx.agent.targets import namespace_of
+from autonvtx.plan import Plan
+
+
+class _Namespace:
+    """Stands for the main module, which runners such as cProfile replace with a bare dict."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.__dict__ = names
+
+
+class Agent:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        libraries.folders.update(plan.libraries)
+        self.board = BOARD
+        self.patcher = Patcher(plan, self.board)
+        self.matcher = Matcher(plan, self.patcher, lambda: self.session.journal)
+        # For frameworks to add to.
+        self.rank_finders: list[RankFinder] = []
+        self.before_exit: list[Callable[[], None]] = []
+        self._installed = True
+        self._start_session(None)
+        atexit.register(self.close)
+        os.register_at_fork(after_in_child=self._forked)
+
+    @classmethod
+    def from_variables(cls, environ: Mapping[str, str]) -> Agent:
+        return cls(transport.from_variables(environ))
+
+    def wants(self, name: str) -> bool:
+        return name in ADAPTERS or bool(self.matcher.selectors_for(name))
+
+    def imported(
+        self, name: str, module: object, only: list[str] | None = None, complete: bool = True
+    ) -> None:
+        # Patching calls library code, which the user's rules may have patched a moment ago.
+        thread, busy = get_ident(), self.board.busy
+        nested = thread in busy
+        busy.add(thread)
+        try:
+            self.matcher.apply(name, module, only, complete)
+            if complete and name in ADAPTERS:
+                adapter, _, function = ADAPTERS[name].partition(":")
+                getattr(importlib.import_module(adapter), function)(self, module)
+        except Exception as error:
+            self.session.journal.error(f"patching {name}", error)
+        finally:
+            if not nested:
+                busy.discard(thread)
+
+    def catch_up(self) -> None:
+        """Patches what was imported before the agent was loaded."""
+        for name, module in list(sys.modules.items()):
+            if name not in main_tracing.MAIN_MODULES and self.wants(name):
+                spec = namespace_of(module).get("__spec__")
+                self.imported(name, module, complete=not getattr(spec, "_initializing", False))
+
+    def main_starts(self, code: CodeType, running: FrameType | None = None) -> None:
+        """`code` may be the main module's. With `running`, it is, and has partly run."""
+        parts = os.path.splitext(code.co_filename)[0].split(os.sep)
+        dotted = (".".join(parts[at:]) for at in range(1, len(parts)))
+        wanted = self.matcher.wanted_names(["__main__", parts[-1], *dotted])
+        definitions = main_tracing.Definitions(code, wanted, self.main_defined)
+        if not main_tracing.follow(definitions, running):
+            self.session.journal.note(
+                "tracer",
+                "a debugger or coverage is tracing, so a function of the main module may have no "
+                "range for its first call",
+            )
+
+    def main_defined(self, names: dict[str, Any], only: list[str] | None) -> None:
+        if not self._installed:
+            return
+        # Run with -m or as a script, it is still the module that a rule may name.
+        file_name = os.path.splitext(os.path.basename(str(names.get("__file__"))))[0]
+        own_name = getattr(names.get("__spec__"), "name", file_name)
+        for name in dict.fromkeys(("__main__", own_name)):
+            self.imported(name, _Namespace(names), only, complete=False)
+
+    def revive(self, fields: dict[str, Any]) -> object | None:
+        """The site of a wrapper that arrived in a pickle. See `Site.__reduce__`."""
+        targets = [selector.target for selector in self.plan.selectors()]
+        bindings = [Binding(*binding) for binding in fields["bindings"]]
+        bindings = [b for b in bindings if b.target in targets[b.selector :][:1]]
+        if not bindings:
+            return None
+        site = self.patcher.new_site(fields["shape"], None)
+        site.bindings = bindings
+        for binding in bindings:
+            self.session.journal.event_once("matched", quiet=True, selector=binding.selector)
+        return site
+
+    def close(self) -> None:
+        session = self.session
+        if session.counter.retired:
+            return
+        for action in (*self.before_exit, session.close):
+            try:
+                action()
+            except Exception as error:
+                session.journal.error("closing the run", error)
+
+    def uninstall(self) -> None:
+        self.close()
+        self._installed = False
+        self.board.reset(None)
+        self.matcher.subclasses.restore()
+        self.patcher.restore()
+        for (
+            site
+        ) in self.board.sites():  # Those that the job still holds must not answer a later plan.
+            site.bindings = [binding for binding in site.bindings if binding.selector is None]
+
+    def _start_session(self, forked_from: Session | None) -> None:
+        self.session = Session(self.plan, self.board, self.rank_finders, forked_from)
+
+    def _forked(self) -> None:
+        if self._installed:
+            parent = self.session
+            parent.abandon()
+            self._start_session(parent)
+            self.session.journal.on_open = self._close_with_multiprocessing
+
+    def _close_with_multiprocessing(self) -> None:
+        """Its forked children leave without running atexit."""
+        if util := sys.modules.get("multiprocessing.util"):
+            util.Finalize(None, self.close, exitpriority=-100)

@@ -1,0 +1,101 @@
+"""Counts steps. Of the sources that get called, the one with the highest priority is in charge."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from autonvtx.agent.schedule import Step
+from autonvtx.plan import StepSource
+
+
+class Reading(NamedTuple):
+    """What a framework's counter says. Any part may be unknown."""
+
+    finished: int | None = None  # steps finished so far
+    number: int | None = None  # the current step's own number
+    stride: int | None = None  # how far one step moves `finished`
+
+
+UNKNOWN = Reading()
+
+
+class StepListener(Protocol):
+    def step_begins(self, step: Step) -> None: ...
+    def step_ends(self, step: Step, finished: bool, counts: bool = True) -> None: ...
+
+
+class StepCounter:
+    def __init__(self, source: StepSource | None, listeners: list[StepListener]) -> None:
+        self.source = source
+        self.listeners = listeners
+        self.step: Step | None = None  # the one under way
+        self.executed = 0
+        self.retired = False
+        # Set by `arm`: reads the counter when the step's first range comes.
+        self.armed: Callable[[], Reading] | None = None
+        self._last = 0
+        self._stride = 1
+        self._finished_at_begin: int | None = None
+        self._lock = threading.RLock()
+
+    def claim(self, source: StepSource) -> bool:
+        """Returns whether `source` is in charge now."""
+        if self.retired:
+            return False
+        if source is not self.source:
+            if self.is_outranked(source):
+                return False
+            self.source, self.armed = source, None
+            self._stride, self._finished_at_begin = 1, None
+        return True
+
+    def is_outranked(self, source: StepSource) -> bool:
+        return self.source is not None and self.source.priority > source.priority
+
+    def begin(self, reading: Reading = UNKNOWN, ordinal: int | None = None) -> None:
+        """Begins a step, unless that step is under way."""
+        with self._lock:
+            self.armed = None
+            if reading.number is not None:
+                number = reading.number
+            elif reading.finished is not None:
+                number = reading.finished + (reading.stride or self._stride)
+            else:
+                number = self.step.number if self.step else self._last + 1
+            self._finished_at_begin = reading.finished
+            if self.step and self.step.number == number:
+                return
+            # The counter moved without an end, as when a checkpoint is loaded.
+            self.abandon()
+            self.step = step = Step(number, ordinal or self.executed + 1)
+            for listener in self.listeners:
+                listener.step_begins(step)
+
+    def end(self, reading: Reading = UNKNOWN, finished: bool = True) -> bool:
+        """Ends the step under way, unless the counter says that it goes on."""
+        with self._lock:
+            if (step := self.step) is None:
+                return False
+            before = self._finished_at_begin
+            if reading.finished is not None:
+                if reading.finished == before:
+                    return False
+                if before is not None and reading.finished > before:
+                    self._stride = reading.finished - before
+                step = step._replace(number=reading.finished)
+            elif reading.number is not None:
+                step = step._replace(number=reading.number)
+            self.step, self._last = None, step.number
+            self.executed += 1
+            for listener in reversed(self.listeners):
+                listener.step_ends(step, finished)
+            return True
+
+    def abandon(self) -> None:
+        with self._lock:
+            step, self.step = self.step, None
+            for listener in reversed(self.listeners) if step else ():
+                assert step is not None
+                listener.step_ends(step, finished=False, counts=False)

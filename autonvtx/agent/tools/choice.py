@@ -1,0 +1,32 @@
+"""Picks the tool for this process."""
+
+from __future__ import annotations
+
+import os
+
+from autonvtx.agent.journal import Journal
+from autonvtx.agent.tools.base import Tool
+from autonvtx.plan import Settings
+
+
+def attached_profiler() -> str | None:
+    """The session of the NVTX profiler around this process, found without importing nvtx."""
+    if not os.environ.get("NVTX_INJECTION64_PATH"):
+        return None
+    return os.environ.get("NSYS_PROFILING_SESSION_ID") or "unknown"
+
+
+def tool_name(settings: Settings) -> str:
+    if settings.tool == "auto":
+        return "nvtx" if attached_profiler() else "record"
+    return settings.tool
+
+
+def make_tool(name: str, settings: Settings, journal: Journal) -> Tool:
+    if name == "record":
+        from autonvtx.agent.tools.recorder import Recorder
+
+        return Recorder(journal, settings.record_limit_mb)
+    from autonvtx.agent.tools.nvtx_ranges import NvtxTool
+
+    return NvtxTool()

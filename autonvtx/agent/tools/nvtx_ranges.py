@@ -1,0 +1,80 @@
+"""Ranges through the nvtx package's domain API, with registered strings."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+from autonvtx.agent import libraries
+from autonvtx.agent.tools import cuda
+from autonvtx.agent.tools.base import STEP, Label, Pair, Tool
+from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN, UNFINISHED_STEP
+
+_OPAQUE = 0xFF000000
+_DEFAULT_COLOR = 0x76B900
+
+
+@functools.cache
+def load_nvtx() -> Any:
+    """nvtx imports numpy if it can, which would fix the thread count before the job has set it."""
+    if "numpy" in sys.modules:
+        return libraries.load("nvtx")
+    sys.modules["numpy"] = None  # type: ignore[assignment]
+    try:
+        return libraries.load("nvtx")
+    finally:
+        del sys.modules["numpy"]
+
+
+class NvtxTool(Tool):
+    def __init__(self) -> None:
+        self._step: Any = None
+        self._capture: Any = None
+
+    def pair(self, label: Label) -> Pair:
+        domain = load_nvtx().get_domain(label.domain)
+        color = _OPAQUE | (_DEFAULT_COLOR if label.color is None else label.color)
+        describe = functools.partial(domain.get_event_attributes, label.name, color, label.category)
+        if label.overlaps:
+            begin, end = domain.start_range, domain.end_range
+        else:
+            pop = domain.pop_range
+            begin, end = domain.push_range, lambda token: pop()
+        if label.payload:
+            return lambda payload: begin(describe(payload)), end
+        return functools.partial(begin, describe()), end
+
+    @functools.cached_property
+    def _step_pair(self) -> Pair:
+        return self.pair(STEP)
+
+    def begin_step(self, number: int) -> None:
+        self._step = self._step_pair[0](number)
+
+    def end_step(self, number: int, finished: bool) -> None:
+        if not finished:
+            self._mark(UNFINISHED_STEP, number)
+        self._step_pair[1](self._step)
+
+    def identify(self, rank: int | None, role: str | None) -> None:
+        if rank is not None:
+            self._mark("rank", rank)
+        if role is not None:
+            self._mark(f"role {role}")
+
+    def start(self) -> None:
+        begin, end = self.pair(Label(OWN_DOMAIN, None, CAPTURE_RANGE, overlaps=True))
+        cuda.start_profiler()
+        self._capture = functools.partial(end, begin())
+
+    def drain(self) -> None:
+        cuda.synchronize()
+
+    def stop(self) -> None:
+        self._capture()
+        cuda.stop_profiler()
+
+    def _mark(self, message: str, payload: int | None = None) -> None:
+        domain = load_nvtx().get_domain(OWN_DOMAIN)
+        domain.mark(domain.get_event_attributes(message, None, None, payload))

@@ -1,0 +1,163 @@
+"""The built-in recorder: host time, in a file that is whole whenever the process dies."""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import os
+import struct
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from threading import get_native_id
+from time import monotonic_ns
+from typing import Any
+
+from autonvtx.agent.journal import Journal
+from autonvtx.agent.tools.base import STEP, Label, Pair, Tool
+from autonvtx.plan import UNFINISHED_STEP
+from autonvtx.run_folder import layout
+from autonvtx.run_folder.files import OwnFile
+from autonvtx.run_folder.layout import NO_STEP, RANGE
+
+_FLOAT_RANGE = struct.Struct(RANGE.format.replace("qqq", "qqd", 1))
+# A chunk is whole records and whole pages. Small ones first, for the many short-lived children.
+_FIRST_CHUNK = 5 * mmap.ALLOCATIONGRANULARITY
+_LARGEST_CHUNK = 64 * _FIRST_CHUNK
+_REMEMBERED_STEP_BOUNDARIES = 1024
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.id = get_native_id()
+
+
+class Recorder(Tool):
+    def __init__(self, journal: Journal, limit_mb: int) -> None:
+        self._journal = journal
+        self._limit_mb = limit_mb
+        self._ids = itertools.count(1)
+        self._pairs: dict[Label, Pair] = {}
+        self._thread = _Thread()
+        self._lock = threading.RLock()  # A signal handler may end a range while we hold it.
+        self._file: OwnFile | None = None
+        self._mapped = False
+        self._size = 0
+        self._stopped = False
+        self._following = False
+        # Free places in the mapped chunk. Taking one is atomic, so threads need no lock.
+        self._places: Iterator[tuple[mmap.mmap, int]] = iter(())
+        self._step, self._step_start = NO_STEP, 0
+        self._boundaries: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_STEP_BOUNDARIES)
+        self._step_labels: dict[bool, int] = {}
+
+    def pair(self, label: Label) -> Pair:
+        return self._pairs.get(label) or self._pairs.setdefault(label, self._new_pair(label))
+
+    def _new_pair(self, label: Label) -> Pair:
+        label_id, thread = self._register(label), self._thread
+        record = _FLOAT_RANGE if label.payload == "float" else RANGE
+        pack_into = record.pack_into
+
+        def end(start: int, payload: float = 0) -> None:
+            now = monotonic_ns()
+            step = self._step if start >= self._step_start else self._step_at(start)
+            for chunk, offset in self._places:
+                pack_into(chunk, offset, start, now, payload, step, thread.id, label_id)
+                return
+            self._write(record.pack(start, now, payload, step, thread.id, label_id))
+
+        if label.payload:
+            return lambda payload: (monotonic_ns(), payload), lambda token: end(*token)
+        return monotonic_ns, end
+
+    def begin_step(self, number: int) -> None:
+        self._following = False
+        self._enter_step(number)
+
+    def end_step(self, number: int, finished: bool) -> None:
+        start = self._step_start
+        self._enter_step(NO_STEP)
+        if finished not in self._step_labels:
+            label = STEP if finished else replace(STEP, name=UNFINISHED_STEP)
+            self._step_labels[finished] = self._register(label)
+        label_id = self._step_labels[finished]
+        self._write(RANGE.pack(start, self._step_start, number, number, self._thread.id, label_id))
+
+    def follow_step(self, number: int) -> None:
+        if self._following or number != NO_STEP:
+            self._following = number != NO_STEP
+            self._enter_step(number)
+
+    def abandon(self) -> None:
+        self._stopped, self._places = True, iter(())
+
+    def _enter_step(self, number: int) -> None:
+        self._boundaries.append((self._step_start, self._step))
+        self._step_start, self._step = monotonic_ns(), number
+
+    def _step_at(self, moment: int) -> int:
+        """For a range that began in an earlier step, as one around the optimizer's call does."""
+        for back in range(1, len(self._boundaries) + 1):
+            start, step = self._boundaries[-back]
+            if start <= moment:
+                return step
+        return NO_STEP
+
+    def _register(self, label: Label) -> int:
+        label_id = next(self._ids)
+        fields: dict[str, Any] = {**vars(label), "id": label_id}
+        del fields["color"]
+        self._journal.event("label", **fields)
+        return label_id
+
+    def _write(self, record: bytes) -> None:
+        if self._stopped:
+            return
+        with self._lock:
+            try:
+                while not self._stopped and not self._place(record):
+                    pass
+            except OSError as error:
+                self._stopped = True
+                self._journal.give_up(error)
+
+    def _place(self, record: bytes) -> bool:
+        for chunk, offset in self._places:
+            chunk[offset : offset + len(record)] = record
+            return True
+        if self._journal.broken:
+            self._stopped = True
+            return False
+        if self._file is None:
+            self._file = OwnFile(self._journal.stem + layout.RANGES_SUFFIX)
+            self._mapped = self._file.is_safe_to_map()
+        wanted = min(max(self._size, _FIRST_CHUNK), _LARGEST_CHUNK) if self._mapped else len(record)
+        room = self._limit_mb * 2**20 - self._size
+        size = min(wanted, room - room % (_FIRST_CHUNK if self._mapped else len(record)))
+        offset, self._size = self._size, self._size + size
+        if size == 0:
+            self._stop_at_limit()
+        elif self._mapped:
+            self._map(self._file, offset, size)
+        else:
+            self._file.write_at(offset, record)
+            return True
+        return False
+
+    def _map(self, file: OwnFile, offset: int, size: int) -> None:
+        os.stat(file.path)  # Writing to a removed file would go on unnoticed.
+        os.posix_fallocate(file.descriptor(), offset, size)  # or a full disk would be SIGBUS
+        # The last chunk is unmapped once no thread is writing to it, which keeps memory flat.
+        chunk = mmap.mmap(file.descriptor(), size, offset=offset)
+        self._places = zip(itertools.repeat(chunk), range(0, size, RANGE.size))
+
+    def _stop_at_limit(self) -> None:
+        self._stopped = True
+        self._journal.note(
+            "limit",
+            f"the recorder reached its limit of {self._limit_mb} MB for a process and dropped "
+            "later ranges; choose fewer with --steps, or raise AUTONVTX_RECORD_LIMIT_MB",
+            failure=True,
+        )

@@ -1,0 +1,150 @@
+"""Builds the function that takes a Python function's place.
+
+It is a real function with the target's parameters, kind, globals, attributes and source location,
+and a code object of its own. That is what lets pickle, inspect, TorchScript and dynamo treat it as
+they treat the target. Its state is in two closure cells, and both can be pickled.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import sys
+from types import CellType, CodeType, FunctionType
+
+SITE, ORIGINAL = "_autonvtx_site", "_autonvtx_original"
+
+# `@` keeps these names apart from the target's parameters. The target's globals may shadow any
+# builtin, so none is used. `compiling` is asked first: dynamo must never read the gate, or opening
+# a window would recompile.
+_TIMED = """
+if @site.compiling() or (@probe := @site.probe) is None:
+    return {call}
+@token = @probe.enter({arguments}) if @probe.reads_arguments else @probe.enter()
+try:
+    @result = {call}
+except:
+    @probe.fail(@token)
+    raise
+@probe.leave(@token)
+return @result
+"""
+_ADOPTING = """
+if @site.compiling() or @site.adopt is None:
+    return {call}
+return @site.adopt({call}, {arguments})
+"""
+_GENERATOR = """
+if @site.compiling() or @site.adopt is None:
+    return (yield from {call})
+return (yield from @site.adopt({call}, {arguments}))
+"""
+# There is no `yield from` for these. Only the outer generator may be known to the event loop,
+# which would otherwise close both at once.
+_ASYNC_GENERATOR = """
+import builtins as @builtins, sys as @sys
+@inner = {call}
+@hooks = @sys.get_asyncgen_hooks()
+@sys.set_asyncgen_hooks(None, @builtins.id)
+@resumption = @inner.asend(None)
+@sys.set_asyncgen_hooks(*@hooks)
+while True:
+    if @site.adopt is not None:
+        @resumption = @site.adopt(@resumption, {arguments})
+    try:
+        @items = [await @resumption]
+    except @builtins.StopAsyncIteration:
+        return
+    try:
+        @resumption = @inner.asend((yield @items.pop()))
+    except @builtins.BaseException as @error:
+        @resumption = @inner.athrow(@error)
+"""
+
+
+def shape_of(function: object) -> str:
+    """How a call of `function` spends its time."""
+    flags = function.__code__.co_flags if type(function) is FunctionType else 0
+    if flags & inspect.CO_ASYNC_GENERATOR:
+        return "async generator"
+    if flags & inspect.CO_GENERATOR:
+        return "generator"
+    if flags & inspect.CO_COROUTINE:
+        return "coroutine"
+    # An ordinary decorator over one of those hands back its work undone.
+    inner = inspect.unwrap(function) if callable(function) else None
+    if inner is not function and inspect.iscoroutinefunction(inner):
+        return "returns coroutine"
+    return "plain"
+
+
+def wrap_function(original: FunctionType, site: object, shape: str) -> FunctionType:
+    code = original.__code__
+    template = _template(shape, *_parameters(code), code.co_freevars)
+    own_code = template.replace(
+        co_name=code.co_name,
+        co_filename=code.co_filename,
+        co_firstlineno=code.co_firstlineno,
+        co_flags=template.co_flags | code.co_flags & inspect.CO_ITERABLE_COROUTINE,
+    )
+    if sys.version_info >= (3, 11):
+        own_code = own_code.replace(co_qualname=code.co_qualname)
+    # TorchScript compiles the target's source against the wrapper's closure, so it has those too.
+    cells = dict(zip(code.co_freevars, original.__closure__ or (), strict=True))
+    cells |= {SITE: CellType(site), ORIGINAL: CellType(original)}
+    closure = tuple(cells[name] for name in own_code.co_freevars)
+    wrapper = FunctionType(own_code, original.__globals__, None, original.__defaults__, closure)
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__", "__dict__"):
+        setattr(wrapper, name, getattr(original, name))
+    return wrapper
+
+
+def cell_of(function: object, name: str) -> CellType | None:
+    """A wrapper's SITE or ORIGINAL cell. None for anything that is not a wrapper."""
+    if type(function) is not FunctionType or name not in function.__code__.co_freevars:
+        return None
+    return (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
+
+
+def _parameters(code: CodeType) -> tuple[str, str, str]:
+    """The parameter list, the call that passes it on, and that call as `args, kwargs`."""
+    names = iter(code.co_varnames)
+    positional = [next(names) for _ in range(code.co_argcount)]
+    keyword = [next(names) for _ in range(code.co_kwonlyargcount)]
+    star = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
+    stars = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    declared = [*positional, *(star or ["*"] * bool(keyword)), *keyword, *stars]
+    if code.co_posonlyargcount:
+        declared.insert(code.co_posonlyargcount, "/")
+    passed = [*positional, *star, *(f"{name}={name}" for name in keyword), *stars]
+    args = "".join(f"{name}, " for name in (*positional, *star))
+    kwargs = ", ".join([*(f"{name!r}: {name}" for name in keyword), *stars])
+    return ", ".join(declared), ", ".join(passed), f"({args}), {{{kwargs}}}"
+
+
+@functools.lru_cache(maxsize=512)
+def _template(
+    shape: str, declared: str, passed: str, arguments: str, free: tuple[str, ...]
+) -> CodeType:
+    bodies = {"generator": _GENERATOR, "async generator": _ASYNC_GENERATOR}
+    body = _TIMED if shape in ("plain", "coroutine") else bodies.get(shape, _ADOPTING)
+    call = f"{'await ' if shape == 'coroutine' else ''}@original({passed})"
+    lines = body.format(call=call, arguments=arguments).replace("@", "_autonvtx_").splitlines()
+    outer = ", ".join(sorted({SITE, ORIGINAL, *free}))
+    keyword = "async def" if shape in ("coroutine", "async generator") else "def"
+    source = [
+        f"def outer({outer}):",
+        f" {keyword} _autonvtx_wrapper({declared}):",
+        f"  nonlocal {outer}",
+        *(f"  {line}" for line in lines),
+    ]
+    tree = ast.parse("\n".join(source))
+    # All on the target's first line: tracebacks and coverage must not see lines that it never ran.
+    for node in ast.walk(tree):
+        if hasattr(node, "lineno"):
+            vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
+    code: CodeType = compile(tree, "<autonvtx>", "exec", dont_inherit=True)
+    for _ in range(2):
+        code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return code
