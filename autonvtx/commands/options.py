@@ -13,7 +13,7 @@ from autonvtx.plan import TOOLS, Plan
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "settings",
-        "A flag beats its variable, such as AUTONVTX_STEPS, which beats a rule file's capture block.",
+        "A flag beats its variable (AUTONVTX_STEPS), which beats a rule file's capture block.",
     ).add_argument
 
     def switch(flag: str, summary: str) -> None:

@@ -33,7 +33,8 @@ _VALUE = r"(?:^\s*-|:|[\[,])\s*"
 _SYNTAX_ADVICE = (
     (r"^[ -]*\t|:\t", "YAML does not allow tabs here; use spaces"),
     (r"^(<{7}|={7}|>{7})", "this is a merge conflict; resolve it"),
-    (r"^\s*//", "comments start with #"),
+    (r"^\s*(//|/\*)", "comments start with #"),
+    (r"^\s*```", "remove the Markdown fence"),
     (_VALUE + r"\*", "a value that starts with * needs quotes"),
     (r":\s+\{[^:]*$", "a name that starts with { needs quotes"),
     (r":\s+[>|%@`]\S", "a value that starts with that sign needs quotes"),
@@ -73,6 +74,8 @@ def _decode(content: bytes, file: str) -> str:
             f"{file}:{line}: this is not {encoding.upper()} text; save the file as UTF-8"
         ) from None
     text = re.sub("\r\n?", "\n", text)
+    # Web pages and chat programs turn spaces into no-break spaces.
+    text = text.replace("\xa0", " ")
     # Files joined by `cat` have a mark in the middle.
     text = re.sub("(?m)^\ufeff+", "", text)
     if control := re.search("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]", text):
@@ -206,11 +209,13 @@ class _Builder:
             )
 
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> RuleFileError:
-        lines = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+        marks: list[Any] = [error.problem_mark, error.context_mark]
+        lines = [mark.line for mark in marks if mark]
         cause = f"not valid YAML: {error.problem}"
         if "quoted scalar" in (error.context or "") and "escape" not in cause:
             return RuleFileError(f"{self._file}:{lines[-1] + 1}: a quote is never closed; close it")
-        for line in lines:
+        # The parser may stumble only on the line after the one at fault.
+        for line in (*lines, max(lines[0] - 1, 0)):
             for pattern, advice in _SYNTAX_ADVICE:
                 if re.search(pattern, self._line(line)[:200]):
                     return RuleFileError(f"{self._file}:{line + 1}: {cause}; {advice}")

@@ -37,7 +37,7 @@ def _rule(entry: Node, fields: dict[str, Node], default_domain: str) -> Rule:
     for key in ("module", "function"):
         if key not in fields:
             raise entry.error(f'this entry has no {key}; add "{key}": "NAME"')
-    module, function = fields["module"].text(), fields["function"].text()
+    module, function = fields["module"].read(str.strip), fields["function"].read(str.strip)
     try:
         target = parse_target(f"{module}:{function}")
     except UsageError as error:

@@ -21,6 +21,7 @@ from autonvtx.config.selectors import (
 )
 from autonvtx.config.sources import Source
 from autonvtx.config.step_rules import read_step_sources
+from autonvtx.messages import say
 from autonvtx.plan import Rule, StepSource
 
 FILE_KEYS = ("domain", "requires", "rules", "step", "capture")
@@ -38,6 +39,7 @@ def read_rule_file(source: Source) -> RuleFile:
     root = read_document(source.path, source.shown_as)
     domain = default_domain(os.path.splitext(os.path.basename(source.path))[0])
     if root is None:
+        say(f"{source.shown_as} is empty, so it adds no rules")
         return RuleFile(source, [], [], {})
     if isinstance(root.value, list):
         return RuleFile(source, read_function_trace(root, domain), [], {})

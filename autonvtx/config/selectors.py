@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 from autonvtx.config.nodes import Node, optional, quoted
@@ -84,7 +85,7 @@ def entry_fields(entry: Node, what: str, known: tuple[str, ...]) -> dict[str, No
 
 
 def parse_target(text: str) -> str:
-    target = text.strip()
+    target = unicodedata.normalize("NFKC", text).strip()  # as Python does to identifiers
     module, colon, name = target.partition(":")
     if colon and (module.endswith(".py") or "/" in module):
         raise UsageError(
@@ -137,7 +138,7 @@ def parse_requirement(text: str) -> str:
     # `2.1` is a valid package name, but nobody means it as one.
     if requirement is None or re.fullmatch(r"[\d.]+", requirement.name):
         raise UsageError(
-            f'{quoted(text)} is not a requirement; write a package and versions, as in "mypkg>=2,<3"'
+            f'{quoted(text)} is not a requirement; write a package and versions, as "mypkg>=2"'
         )
     if requirement.url or requirement.marker or requirement.extras:
         raise UsageError(f"{quoted(text)} may only have a package and versions; remove the rest")

@@ -1,0 +1,1 @@
+"""What `autonvtx check` needs to try rules on the code that is installed."""
