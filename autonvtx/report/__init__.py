@@ -1,1 +1,1 @@
-"""Runs and Nsight Systems reports become summaries."""
+"""Readers, one model of ranges, its analysis, and the formats that show it."""

@@ -1,0 +1,74 @@
+"""`autonvtx diff`: compare two runs, and optionally fail on a regression."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from pathlib import Path
+
+from autonvtx.errors import UsageError
+from autonvtx.messages import say
+from autonvtx.report import comparison_text
+from autonvtx.report.comparison import Comparison, compare, pair_roles
+from autonvtx.report.output import output_to
+from autonvtx.report.readers import open_recording
+from autonvtx.report.summary import summarise
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    kinds = "a run folder, a .nsys-rep or its .sqlite export"
+    parser.add_argument("baseline", metavar="BASELINE", type=Path, help=kinds)
+    parser.add_argument("run", metavar="RUN", type=Path, help="the run to judge")
+    parser.add_argument(
+        "--fail-over",
+        metavar="PERCENT",
+        type=_percentage,
+        help="exit 1 if the median step is slower by more than this, and by more than its noise",
+    )
+
+
+def _percentage(text: str) -> float:
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 5 or 2.5")
+    return value
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    recordings = [open_recording(path) for path in (arguments.baseline, arguments.run)]
+    before, after = (summarise(recording, by_step=True) for recording in recordings)
+    for warning in dict.fromkeys(recordings[0].warnings + recordings[1].warnings):
+        say(warning)
+    comparisons = [compare(*pair) for pair in pair_roles(before, after)]
+    if not comparisons:
+        raise UsageError(
+            f"{arguments.baseline} and {arguments.run} have no role with finished steps in both; "
+            "see `autonvtx report` on each"
+        )
+    with output_to(None) as out:
+        out.write(comparison_text.render(before, after, comparisons))
+    return 0 if arguments.fail_over is None else _gate(comparisons, arguments.fail_over)
+
+
+def _gate(comparisons: list[Comparison], limit: float) -> int:
+    changes = [
+        (f"{each.after.role or ''} {change.name}".lstrip(), change)
+        for each in comparisons
+        for change in each.steps
+        if not math.isnan(change.noise_ns)
+    ]
+    if not changes:
+        raise UsageError(
+            "--fail-over needs at least two finished steps after the warm-up in each run, "
+            "to tell a change from noise; record more steps"
+        )
+    over = [(name, change) for name, change in changes if change.percent > limit]
+    for name, change in over:
+        verdict = "regression" if change.beyond_noise else "within the noise, so record more steps"
+        say(f"{verdict}: {name} is {change.percent:.1f}% slower, and the limit is {limit:g}%")
+    if not over:
+        say(f"no step time is more than {limit:g}% slower")
+    return int(any(change.beyond_noise for _, change in over))

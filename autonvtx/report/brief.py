@@ -1,0 +1,67 @@
+"""The few lines that the launcher prints when a recorded run ends."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from autonvtx.errors import UsageError
+from autonvtx.messages import printable
+from autonvtx.report import overview
+from autonvtx.report.breakdown import CALLS, HOST, OWN
+from autonvtx.report.model import Recording
+from autonvtx.report.readers import recorder
+from autonvtx.report.summary import Group, Summary, summarise
+from autonvtx.report.wording import counted, duration, percent, table
+from autonvtx.run_folder.reader import read_run
+
+# Nobody should wait for this table, so a big run is judged by its beginning.
+_RECORDS_IN_ALL, _RECORDS_EACH = 1_000_000, 5_000
+_MOST_ROLES, _MOST_RANGES = 3, 5
+
+
+def phase_table(folder: Path) -> list[str]:
+    """Host time by phase. Empty if the recorder has nothing in this run folder."""
+    try:
+        run = read_run(folder)
+        logs = recorder.recorded_logs(run)
+        limit = max(_RECORDS_EACH, _RECORDS_IN_ALL // max(1, len(logs)))
+        processes = recorder.read_processes(run, [], limit)
+        summary = summarise(Recording(str(folder), "recorder", processes))
+    except UsageError:
+        return []
+    with_phases = [group for group in summary.groups if len(group.phases) > 1]
+    lines = [line for group in with_phases[:_MOST_ROLES] for line in _phases(group)]
+    first = summary.groups[0]
+    if not with_phases and (time := overview.step_time(first)):
+        lines.append(f"median step {duration(time.median_ns)} host time ({overview.extent(first)})")
+    in_phases = sum(group.mean(HOST)[:-1].sum() for group in summary.groups)
+    if in_phases <= sum(group.mean(HOST)[-1] for group in summary.groups):
+        lines += _ranges(summary)
+    if any(recorder.has_record(log, limit) for log in logs):
+        lines.append(f"these figures cover each process's first {limit:,} ranges")
+    return [printable(line) for line in lines]
+
+
+def _phases(group: Group) -> list[str]:
+    role = f" of {group.role}" if group.role else ""
+    time = overview.step_time(group)
+    per_step = ", mean per step" if time else ""
+    median = f"; median step {duration(time.median_ns)}" if time else ""
+    between = overview.between_steps(group)
+    rows = [
+        [row.name, duration(row.mean_ns), percent(row.mean_ns, row.whole_ns)]
+        for row in overview.host_rows(group)
+    ]
+    return [
+        f"host time by phase{role}{per_step} ({overview.extent(group)}{median}):",
+        *(f"  {line}" for line in table(rows)),
+        *([f"  {between}"] if between else []),
+    ]
+
+
+def _ranges(summary: Summary) -> list[str]:
+    rows = [
+        [str(label), duration(totals[OWN]), counted(int(totals[CALLS]), "call")]
+        for label, totals in summary.ranges[:_MOST_RANGES]
+    ]
+    return ["top ranges by own host time:", *(f"  {line}" for line in table(rows))] if rows else []

@@ -1,0 +1,81 @@
+"""A comparison as text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from autonvtx.messages import printable
+from autonvtx.report import overview
+from autonvtx.report.comparison import Change, Comparison
+from autonvtx.report.summary import Summary
+from autonvtx.report.wording import duration, table
+
+_MOST_RANGES = 8
+# Steady code has so little noise that trifles would pass for changes.
+_LEAST_SHARE_OF_STEP = 0.01
+
+
+def render(before: Summary, after: Summary, comparisons: list[Comparison]) -> str:
+    compared = [group for each in comparisons for group in (each.before, each.after)]
+    unpaired = {
+        group.role or "no role"
+        for group in before.groups + after.groups
+        if not any(group is other for other in compared)
+    }
+    sections = [
+        [f"baseline: {before.recording.name}", f"run:      {after.recording.name}"],
+        *(section for comparison in comparisons for section in _role(comparison)),
+        [f"Not compared: {', '.join(sorted(unpaired))}"] if unpaired else [],
+        _settings(before, after),
+    ]
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines) + "\n"
+
+
+def _role(comparison: Comparison) -> Iterator[list[str]]:
+    before, after = comparison.before, comparison.after
+    role = f"{after.role}: " if after.role else ""
+    yield [f"{role}{overview.extent(before)} -> {overview.extent(after)}"]
+    least = _LEAST_SHARE_OF_STEP * comparison.steps[0].before_ns if comparison.steps else 0
+    per_step = ", median per step" if after.has_steps else ""
+    totals = comparison.steps if after.has_steps else []
+    rows = []
+    for title, changes in (
+        (f"Host time{per_step}", totals + comparison.phases),
+        (f"GPU time{per_step}", comparison.gpu),
+        (f"Own host time by range{per_step}", comparison.ranges[:_MOST_RANGES]),
+    ):
+        if changes:
+            rows += [[""] * 7, [title, "baseline", "run", "change", "", "noise", ""]]
+            rows += [_row(change, least) for change in changes]
+    yield table(rows[1:], widest=42)
+
+
+def _row(change: Change, least: float) -> list[str]:
+    notable = change.beyond_noise and abs(change.amount_ns) >= least
+    return [
+        f"  {change.name}",
+        duration(change.before_ns),
+        duration(change.after_ns),
+        duration(change.amount_ns, signed=True),
+        "new" if math.isinf(change.percent) else f"{change.percent:+,.1f}%",
+        duration(change.noise_ns),
+        ("slower" if change.amount_ns > 0 else "faster") if notable else "",
+    ]
+
+
+def _settings(before: Summary, after: Summary) -> list[str]:
+    old, new = (
+        {
+            "source": summary.recording.source,
+            "processes": str(sum(len(group.processes) for group in summary.groups)),
+            **summary.recording.settings,
+        }
+        for summary in (before, after)
+    )
+    lines = [
+        f"  {name}: {old[name] or 'none'} -> {new[name] or 'none'}"
+        for name in old
+        if name in new and old[name] != new[name]
+    ]
+    return ["Settings that differ", *lines] if lines else ["No recorded setting differs."]

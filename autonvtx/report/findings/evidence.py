@@ -1,0 +1,84 @@
+"""What every finding is made of, and the tests that keep noise from becoming one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autonvtx.report.breakdown import BETWEEN, HOST
+from autonvtx.report.model import Array
+from autonvtx.report.phases import OTHER
+from autonvtx.report.summary import Group
+from autonvtx.report.wording import number_list
+
+MS = 1e6
+FEWEST_STEPS = 2
+
+# A rank that waits for another does so in one of these, and in the later ones most often.
+WAITING_PLACES = ("forward", "optimizer", OTHER, "backward", "communication")
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    text: str
+    role: str | None
+    phase: str | None
+    amount_ns: float  # the time at stake, in each step concerned
+    ranks: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
+
+
+def usually(values: Array, axis: int = 0) -> Array:
+    """What at least three quarters of the steps reach."""
+    reached: Array = np.percentile(values, 25, axis, method="lower")
+    return reached
+
+
+def with_gaps(group: Group) -> Array:
+    """Host time in each step and in the gap before it, where a loop may load its data."""
+    time: Array = group.tables[HOST] + np.nan_to_num(group.tables[BETWEEN])
+    return time
+
+
+@dataclass(frozen=True)
+class Comparable:
+    """The ranks and counted steps that leave no hole in a group's tables."""
+
+    rows: Array
+    columns: Array
+
+    @classmethod
+    def of(cls, group: Group) -> Comparable:
+        present = ~np.isnan(group.starts) & group.counted & group.has_steps
+        # One rank that died early should not take the later steps from the others.
+        rows = np.flatnonzero(2 * present.sum(axis=1) >= present.sum(axis=1).max())
+        steps = present[rows].all(axis=0)
+        gap_known = steps & ~np.isnan(group.tables[BETWEEN][rows, :, 0]).any(axis=0)
+        use_gaps = group.has_gaps and gap_known.sum() >= FEWEST_STEPS
+        return cls(rows, np.flatnonzero(gap_known if use_gaps else steps))
+
+    def take(self, table: Array) -> Array:
+        cells: Array = table[np.ix_(self.rows, self.columns)]
+        return cells
+
+
+def ranks_of(group: Group, rows: Array) -> tuple[int, ...]:
+    ranks = (group.processes[row].rank for row in rows)
+    return tuple(sorted({rank for rank in ranks if rank is not None}))
+
+
+def who(group: Group, rows: Array) -> str:
+    ranks = ranks_of(group, rows)
+    if not ranks:
+        return group.names[int(rows[0])]
+    return f"{group.role or ''} {number_list('rank', ranks)}".lstrip()
+
+
+def of_role(group: Group) -> str:
+    return f" of {group.role}" if group.role else ""
+
+
+def place(phase: str) -> str:
+    return "outside every phase" if phase == OTHER else f"in {phase}"

@@ -1,0 +1,92 @@
+"""The summary for programs. Fields may be added; VERSION changes if one goes or changes meaning."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import asdict
+from typing import Any, TextIO
+
+from autonvtx import __version__
+from autonvtx.report import overview
+from autonvtx.report.breakdown import BETWEEN, CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
+from autonvtx.report.findings import findings_of
+from autonvtx.report.gpu import GPU_MEASURES
+from autonvtx.report.model import Array, Label, Recording
+from autonvtx.report.summary import Group, summarise
+
+VERSION = 1
+
+_KEYS = {
+    HOST: "host_ns",
+    BETWEEN: "host_between_steps_ns",
+    **{measure: f"{measure}_ns" for measure in GPU_MEASURES},
+}
+
+
+def write(recording: Recording, out: TextIO) -> None:
+    summary = summarise(recording)
+    document = {
+        "version": VERSION,
+        "autonvtx": __version__,
+        "run": recording.name,
+        "source": recording.source,
+        "settings": recording.settings,
+        "roles": [_role(group) for group in summary.groups],
+        "ranges": [_range(label, totals, summary.has_gpu) for label, totals in summary.ranges],
+        "findings": [_rounded(asdict(finding)) for finding in findings_of(summary)],
+        "warnings": list(dict.fromkeys(recording.warnings)),
+    }
+    json.dump(document, out, indent=1, allow_nan=False)
+    out.write("\n")
+
+
+def _role(group: Group) -> dict[str, Any]:
+    measures = [measure for measure in _KEYS if measure in group.tables]
+
+    def by_phase(rows: dict[str, Array]) -> dict[str, dict[str, int] | None]:
+        return {
+            _KEYS[measure]: None
+            if math.isnan(row[0])
+            else dict(zip(group.phases, map(round, row.tolist()), strict=True))
+            for measure, row in rows.items()
+        }
+
+    by_rank = {measure: group.by_rank(measure) for measure in measures}
+    by_step = {measure: group.by_step(measure) for measure in measures}
+    time = overview.step_time(group)
+    return {
+        "role": group.role,
+        "host_step_time": _rounded(asdict(time)) if time else None,
+        **by_phase({measure: group.mean(measure) for measure in measures}),
+        "ranks": [
+            {
+                "rank": process.rank,
+                "host": process.host,
+                "pid": process.pid,
+                **by_phase({measure: table[row] for measure, table in by_rank.items()}),
+            }
+            for row, process in enumerate(group.processes)
+        ],
+        "steps": [
+            {
+                "step": number,
+                "finished": bool(group.finished[column]),
+                "warm_up": bool(group.warm_up[column]),
+                **by_phase({measure: table[column] for measure, table in by_step.items()}),
+            }
+            for column, number in enumerate(group.numbers.tolist() if group.has_steps else [])
+        ],
+    }
+
+
+def _range(label: Label, totals: Array, has_gpu: bool) -> dict[str, Any]:
+    columns = {"calls": CALLS, "host_total_ns": TOTAL, "host_own_ns": OWN}
+    if has_gpu:
+        columns |= {"gpu_total_ns": GPU_TOTAL, "gpu_own_ns": GPU_OWN}
+    figures = {key: round(totals[column]) for key, column in columns.items()}
+    return {"domain": label.domain, "category": label.category, "name": label.name, **figures}
+
+
+def _rounded(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: round(value) if key.endswith("_ns") else value for key, value in fields.items()}

@@ -1,0 +1,116 @@
+"""The summary that fits on a screen."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from typing import TextIO
+
+import numpy as np
+
+from autonvtx.messages import printable
+from autonvtx.report import overview
+from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
+from autonvtx.report.findings import Finding, findings_of, why_none
+from autonvtx.report.model import Array, Recording
+from autonvtx.report.summary import Group, Summary, summarise
+from autonvtx.report.wording import counted, duration, percent, shortened, table
+
+WIDTH = 100
+_MOST_RANKS, _MOST_PHASES, _MOST_RANGES, _MOST_GPU_RANGES, _MOST_ROLES = 4, 12, 8, 4, 6
+
+
+def write(recording: Recording, out: TextIO) -> None:
+    summary = summarise(recording)
+    findings = findings_of(summary)
+    sections = [
+        [f"{recording.name} ({recording.source})"],
+        *(list(_group(group, findings)) for group in summary.groups[:_MOST_ROLES]),
+        _more(len(summary.groups) - _MOST_ROLES, "more role"),
+        *_ranges(summary),
+        _findings(findings) or [why_none(summary)],
+    ]
+    out.write("\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines) + "\n")
+
+
+def _more(count: int, noun: str) -> list[str]:
+    return [f"... and {counted(count, noun)}; see --format html"] if count > 0 else []
+
+
+def _group(group: Group, findings: list[Finding]) -> Iterator[str]:
+    yield f"{f'{group.role}: ' if group.role else ''}{overview.extent(group)}"
+    if time := overview.step_time(group):
+        yield (
+            f"Step time (host): median {duration(time.median_ns)}, p10-p90 {duration(time.p10_ns)} "
+            f"to {duration(time.p90_ns)}, slowest {duration(time.slowest_ns)} "
+            f"(step {time.slowest_step})"
+        )
+    if left_out := overview.left_out(group):
+        yield f"Left out: {', '.join(left_out)}"
+    if between := overview.between_steps(group):
+        yield between
+    shown = _ranks_to_show(group, findings)
+    names = [group.names[row].removeprefix(f"{group.role} ") for row in shown]
+    per_step = " per step" if group.has_steps else ""
+    for clock, rows in (("Host", overview.host_rows(group)), ("GPU", overview.gpu_rows(group))):
+        if rows:
+            yield ""
+            header = [f"{clock} time{per_step}", "mean", "share", *names]
+            yield from table([header, *_cells(rows, shown)], widest=34)
+    if shown:
+        yield from _more(len(group.processes) - len(shown), "more rank")
+
+
+def _cells(rows: list[overview.Row], shown: list[int]) -> list[list[str]]:
+    largest = sorted(rows, key=lambda row: -row.mean_ns)[:_MOST_PHASES]
+    return [
+        [
+            f"  {row.name}",
+            duration(row.mean_ns),
+            percent(row.mean_ns, row.whole_ns),
+            *(duration(row.by_rank_ns[rank]) for rank in shown),
+        ]
+        for row in rows
+        if row in largest
+    ]
+
+
+def _ranks_to_show(group: Group, findings: list[Finding]) -> list[int]:
+    """Those that a finding names, then those least like the rest."""
+    if len(group.processes) < 2:
+        return []
+    named = {rank for finding in findings if finding.role == group.role for rank in finding.ranks}
+    time = np.nan_to_num(group.by_rank(HOST))
+    oddness = abs(time - np.median(time, axis=0)).sum(axis=1)
+    order = sorted(
+        range(len(time)), key=lambda r: (group.processes[r].rank not in named, -oddness[r])
+    )
+    typical = int(oddness.argmin())
+    return sorted([typical, *[row for row in order if row != typical][: _MOST_RANKS - 1]])
+
+
+def _ranges(summary: Summary) -> Iterator[list[str]]:
+    def top(title: str, own: int, total: int, most: int) -> list[str]:
+        ranges = sorted(summary.ranges, key=lambda item: -item[1][own])[:most]
+        rows = [_range_row(str(label), row, own, total) for label, row in ranges if row[own]]
+        return table([[title, "own", "total", "calls"], *rows], widest=60) if rows else []
+
+    most = _MOST_GPU_RANGES if summary.has_gpu else _MOST_RANGES
+    yield top("Top ranges by own host time, all processes", OWN, TOTAL, most)
+    yield top("Top ranges by own GPU time, all processes", GPU_OWN, GPU_TOTAL, most)
+
+
+def _range_row(name: str, totals: Array, own: int, total: int) -> list[str]:
+    times = (duration(totals[column]) for column in (own, total))
+    return [f"  {shortened(name, 56)}", *times, f"{int(totals[CALLS]):,}"]
+
+
+def _findings(findings: list[Finding]) -> list[str]:
+    lines = [
+        line
+        for finding in findings
+        for line in textwrap.wrap(
+            printable(finding.text), WIDTH, initial_indent="  - ", subsequent_indent="    "
+        )
+    ]
+    return ["Findings", *lines] if lines else []

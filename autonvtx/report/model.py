@@ -1,0 +1,121 @@
+"""What every reader produces. Times are Unix nanoseconds, by each host's own clock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autonvtx.plan import OWN_DOMAIN, STEP_RANGE, UNFINISHED_STEP
+
+Array = NDArray[Any]
+
+# The recorder's own record, so that its files load without conversion.
+RANGE = np.dtype(
+    [
+        ("start", "<i8"),
+        ("end", "<i8"),
+        ("payload", "<i8"),
+        ("step", "<i8"),
+        ("thread", "<u4"),
+        ("label", "<u4"),
+    ]
+)
+
+# A kernel, copy or fill. `launch` and `thread` are those of the host call that queued it.
+GPU_OPERATION = np.dtype(
+    [
+        ("start", "i8"),
+        ("end", "i8"),
+        ("launch", "i8"),
+        ("thread", "u4"),
+        ("device", "u4"),
+        ("kind", "u1"),
+        ("autograd", "?"),
+    ]
+)
+NO_LAUNCH = -1
+COMPUTE, COMMUNICATION, MEMORY = GPU_KINDS = range(3)
+
+
+@dataclass(frozen=True)
+class Label:
+    domain: str
+    category: str | None
+    name: str
+    payload: str | None = field(default=None, compare=False)  # `int` or `float`
+    overlaps: bool = field(default=False, compare=False)  # need not nest on its thread
+
+    def __str__(self) -> str:
+        return f"{self.domain}: {self.name}" if self.domain else self.name
+
+
+STEP = Label(OWN_DOMAIN, None, STEP_RANGE, "int", overlaps=True)
+UNFINISHED = Label(OWN_DOMAIN, None, UNFINISHED_STEP, "int", overlaps=True)
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What one process did."""
+
+    labels: list[Label]
+    ranges: Array  # of RANGE, as `outermost_first` orders them
+    gpu: Array = field(default_factory=lambda: np.empty(0, GPU_OPERATION))
+    window_starts: tuple[int, ...] = ()  # nothing was recorded just before these times
+
+    def having(self, test: Callable[[Label], bool]) -> Array:
+        """A mask of the ranges whose label passes."""
+        passes: Array = np.array([test(label) for label in self.labels], bool)
+        return passes.take(self.ranges["label"])
+
+    def is_step(self) -> Array:
+        return self.having(lambda label: label in (STEP, UNFINISHED))
+
+    def is_work(self) -> Array:
+        """The job's own ranges, as opposed to steps and captures."""
+        return self.having(lambda label: label.domain != OWN_DOMAIN)
+
+    def payloads(self, chunk: slice) -> Array:
+        """The payloads of these ranges as Python numbers, or None."""
+        ranges = self.ranges[chunk]
+        kind = np.array([label.payload for label in self.labels], object)[ranges["label"]]
+        bits = ranges["payload"].copy()
+        payloads = np.full(len(ranges), None)
+        payloads[kind == "int"] = bits[kind == "int"]
+        payloads[kind == "float"] = bits.view(np.float64)[kind == "float"]
+        return payloads
+
+
+def outermost_first(ranges: Array) -> Array:
+    """By start, then longest first. Of two equal ranges, the one that ended later is outside."""
+    latest_first = ranges[::-1]
+    return latest_first.take(np.lexsort((-latest_first["end"], latest_first["start"])))
+
+
+@dataclass(frozen=True)
+class Process:
+    host: str
+    pid: int
+    load: Callable[[], Activity]  # on demand, so that one process is in memory at a time
+    rank: int | None = None
+    role: str | None = None
+    helper: bool = False  # goes by another process's steps, as a data loader's worker does
+    first_step: int = 1  # the warm-up
+
+    def __str__(self) -> str:
+        who = f"pid {self.pid}" if self.rank is None else f"rank {self.rank}"
+        if self.helper:
+            who = f"helper {self.pid}" + ("" if self.rank is None else f" of {who}")
+        return f"{self.role} {who}" if self.role else who
+
+
+@dataclass(frozen=True)
+class Recording:
+    name: str
+    source: str  # `recorder`, `nsys` or `torch.profiler`; several are joined by ` and `
+    processes: list[Process]
+    settings: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # what could not be read

@@ -1,0 +1,94 @@
+"""Which phase a process is in at any moment. Each moment belongs to exactly one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from autonvtx.plan import PHASES
+from autonvtx.report.intervals import NONE, covered, innermost, lookup
+from autonvtx.report.model import Activity, Array
+
+OTHER = "other"
+
+# These keep whatever runs inside them, such as validation's forward. Among themselves the later
+# one wins: a rollout for validation is evaluation, and a save after validation is a checkpoint.
+ENCLOSING_PHASES = ("data", "rollout", "reward", "weight_sync", "evaluation", "checkpoint")
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """The shared phases in their usual order, then users' own, and always OTHER last."""
+    present = set(names) - {OTHER}
+    return [*(name for name in PHASES if name in present), *sorted(present - set(PHASES)), OTHER]
+
+
+class PhaseMap:
+    """Phases are indexes into `names`."""
+
+    def __init__(self, activity: Activity) -> None:
+        ranges, work = activity.ranges, activity.is_work()
+        categories = [label.category for label in activity.labels]
+        self.names = in_order([*filter(None, categories), "communication"])
+        self.other = len(self.names) - 1
+        self.main_thread = _main_thread(ranges, work, activity.is_step())
+
+        of_label = np.array([self.index(category) for category in categories], int)
+        phase = of_label[ranges["label"]]
+        keep = work & (phase != NONE)
+        self.start, self.end = ranges["start"][keep], ranges["end"][keep]
+        self._phase = phase[keep]
+        self._on_main = ranges["thread"][keep] == self.main_thread
+
+    def index(self, name: str | None) -> int:
+        return self.names.index(name) if name in self.names else NONE
+
+    def is_one_of(self, phase: Array, *names: str) -> Array:
+        return np.isin(phase, [self.index(name) for name in names if name in self.names])
+
+    def at(self, times: Array) -> Array:
+        """The main thread decides. Other threads, such as a prefetcher's, only fill its gaps."""
+        main = self._among(self._on_main, times)
+        if self._on_main.all():
+            return self._or_other(main)
+        rest = self._among(~self._on_main, times)
+        # On a GPU, autograd's thread runs backward's hooks while the main thread waits for it.
+        hook = self.is_one_of(main, "backward") & self.is_one_of(rest, "communication")
+        return self._or_other(np.where((main == NONE) | hook, rest, main))
+
+    def of_launches(self, times: Array, threads: Array) -> Array:
+        """Like `at`, but work that another thread launches goes by that thread's ranges first."""
+        main, rest = self._among(self._on_main, times), self._among(~self._on_main, times)
+        recomputed = self.is_one_of(main, "backward") & self.is_one_of(rest, "forward")
+        own = (threads != self.main_thread) & (rest != NONE) & ~recomputed
+        return self._or_other(np.where(own, rest, main))
+
+    def _among(self, chosen: Array, times: Array) -> Array:
+        start, end, phase = self.start[chosen], self.end[chosen], self._phase[chosen]
+
+        def inside(name: str) -> Array:
+            named = phase == self.index(name)
+            return covered(start[named], end[named], times)
+
+        result = lookup(phase, innermost(start, end, times))
+        if "backward" in self.names:
+            result[self.is_one_of(result, "forward") & inside("backward")] = self.index("backward")
+        for name in ENCLOSING_PHASES:
+            if name in self.names:
+                result[inside(name)] = self.index(name)
+        return result
+
+    def _or_other(self, phase: Array) -> Array:
+        return np.where(phase == NONE, self.other, phase)
+
+
+def _main_thread(ranges: Array, work: Array, is_step: Array) -> int:
+    """The thread that runs the steps or, failing that, the one that was at work for longest."""
+    threads, which = np.unique(ranges["thread"][work], return_inverse=True)
+    if len(threads) < 2:
+        return int(threads[0]) if len(threads) else 0
+    stepping = np.isin(threads, ranges["thread"][is_step])
+    first, last = np.full(len(threads), np.iinfo(np.int64).max), np.zeros(len(threads), np.int64)
+    np.minimum.at(first, which, ranges["start"][work])
+    np.maximum.at(last, which, ranges["end"][work])
+    return int(threads[np.lexsort((last - first, stepping))[-1]])

@@ -1,0 +1,136 @@
+"""Turns what a profiler saw of a process into the model: names, steps, rank and role."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from autonvtx.plan import OWN_DOMAIN, PHASES
+from autonvtx.report.intervals import NONE, innermost, lookup
+from autonvtx.report.model import (
+    COMMUNICATION,
+    COMPUTE,
+    STEP,
+    UNFINISHED,
+    Activity,
+    Array,
+    Label,
+    Process,
+    outermost_first,
+)
+from autonvtx.report.steps import without_epilogue
+from autonvtx.run_folder.layout import NO_STEP
+
+# The end of a range that was still open when the profiler stopped.
+OPEN = -1
+
+_RANK = Label(OWN_DOMAIN, None, "rank", "int")
+_ROLE_PREFIX = "role "
+_FOLDED = re.compile(r"([^/:]+)(?:/(.+?))?: (.*)", re.DOTALL)
+_NUMBERED = re.compile(r"(step|unfinished step|rank) (-?\d{1,18})")
+_COLLECTIVE = re.compile(r"nccl|rccl|nvshmem|deep_ep", re.IGNORECASE)
+
+
+class UnreadableError(Exception):
+    """One report cannot be read. The others of its run still may be."""
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One process in one report. Marks are ranges of no length."""
+
+    host: str
+    pid: int
+    labels: list[Label]  # as the profiler has them; shared by the report's processes
+    ranges: Array
+    gpu: Array
+    rank: int | None = None  # what the profiler itself knows
+
+
+def kernel_kind(name: str) -> int:
+    return COMMUNICATION if _COLLECTIVE.search(name) else COMPUTE
+
+
+def join_captures(captures: list[Capture], ours: bool) -> Process:
+    """One process from its captures. `ours`: autonvtx is known to have run in it."""
+    labels, ranges = _unfold(captures, ours)
+    gpu = np.concatenate([capture.gpu for capture in captures])
+    activity = Activity(labels, ranges, gpu[np.argsort(gpu["start"], kind="stable")])
+
+    ranks = ranges["payload"][activity.having(lambda label: label == _RANK)]
+    roles = [label.name.removeprefix(_ROLE_PREFIX) for label in labels if _is_role(label)]
+    starts = (int(c.ranges["start"].min()) for c in captures if len(c.ranges))
+    activity = replace(activity, ranges=_with_steps(activity), window_starts=tuple(starts))
+    # Only a process that lived to say so has an unfinished step with a mark in it.
+    if (ranges["end"] != OPEN).all() or not _has_open_step(labels, ranges):
+        activity = without_epilogue(activity)
+    first = captures[0]
+    rank = int(ranks[-1]) if len(ranks) else first.rank
+    return Process(first.host, first.pid, lambda: activity, rank, roles[-1] if roles else None)
+
+
+def _is_role(label: Label) -> bool:
+    return label.domain == OWN_DOMAIN and label.name.startswith(_ROLE_PREFIX)
+
+
+def _has_open_step(labels: list[Label], ranges: Array) -> bool:
+    return bool(Activity(labels, ranges[ranges["end"] == OPEN]).is_step().any())
+
+
+def _unfold(captures: list[Capture], ours: bool) -> tuple[list[Label], Array]:
+    """All the ranges, with domains, categories and numbers taken back out of their names."""
+    known = {(label, label.payload, label.overlaps): at for at, label in enumerate([UNFINISHED])}
+    parts = []
+    for capture in captures:
+        ranges = capture.ranges.copy()
+        used, which = np.unique(ranges["label"], return_inverse=True)
+        raw = [capture.labels[index] for index in used.tolist()]
+        folded = ours or any(label.name.startswith(f"{OWN_DOMAIN}: ") for label in raw)
+        ids, numbers, numbered = (np.zeros(len(raw), kind) for kind in (int, np.int64, bool))
+        for at, raw_label in enumerate(raw):
+            label, number = _unfold_label(raw_label, folded)
+            ids[at] = known.setdefault((label, label.payload, label.overlaps), len(known))
+            numbers[at], numbered[at] = number or 0, number is not None
+        ranges["label"] = ids[which]
+        ranges["payload"] = np.where(numbered[which], numbers[which], ranges["payload"])
+        parts.append(ranges)
+    return [label for label, _, _ in known], np.concatenate(parts)
+
+
+def _unfold_label(label: Label, folded: bool) -> tuple[Label, int | None]:
+    match = None if label.domain else _FOLDED.fullmatch(label.name)
+    if match and (folded or match[2] in PHASES):
+        label = replace(label, domain=match[1], category=match[2], name=match[3])
+    if label.domain != OWN_DOMAIN:
+        return label, None
+    numbered = _NUMBERED.fullmatch(label.name)
+    name = numbered[1] if numbered else label.name
+    label = next((own for own in (STEP, UNFINISHED, _RANK) if own.name == name), label)
+    return label, int(numbered[2]) if numbered else None
+
+
+def _with_steps(activity: Activity) -> Array:
+    """The ranges without autonvtx's marks, each with its step, and unfinished steps renamed."""
+    ranges = activity.ranges.copy()
+    unfinished_label = activity.labels.index(UNFINISHED)
+    is_unfinished_mark = activity.having(lambda label: label == UNFINISHED)
+    is_mark = is_unfinished_mark | activity.having(lambda label: label == _RANK or _is_role(label))
+    is_step = activity.having(lambda label: label == STEP)
+
+    ranges["label"][is_step & (ranges["end"] == OPEN)] = unfinished_label
+    last_seen = max(ranges["start"].max(initial=0), ranges["end"].max(initial=0))
+    ranges["end"][ranges["end"] == OPEN] = last_seen
+    steps = outermost_first(ranges[is_step])
+    for mark in ranges[is_unfinished_mark]:
+        begun = (steps["payload"] == mark["payload"]) & (steps["start"] <= mark["start"])
+        steps["label"][np.flatnonzero(begun)[-1:]] = unfinished_label
+    steps["step"] = steps["payload"]
+
+    rest = ranges[~is_step & ~is_mark]
+    last_moment = np.maximum(rest["start"], rest["end"] - 1)
+    inside = innermost(steps["start"], steps["end"], last_moment)
+    inside[~Activity(activity.labels, rest).is_work()] = NONE
+    rest["step"] = lookup(steps["payload"], inside, NO_STEP)
+    return outermost_first(np.concatenate([rest, steps]))

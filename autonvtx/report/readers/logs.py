@@ -1,0 +1,84 @@
+"""What a run folder says about the run and its processes, with every field's type checked."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from autonvtx.plan import Window
+from autonvtx.report.model import Activity, Process
+from autonvtx.run_folder.layout import NO_STEP
+from autonvtx.run_folder.reader import ProcessLog, Run
+
+T = TypeVar("T")
+
+# Beyond this a number is damage, and the sum of two would overflow.
+LARGEST = 2**62
+
+
+def typed(fields: Any, key: str, kind: type[T]) -> T | None:
+    value = fields.get(key) if isinstance(fields, dict) else None
+    if not isinstance(value, kind) or (isinstance(value, int) and abs(value) >= LARGEST):
+        return None
+    return value
+
+
+def address(log: ProcessLog) -> tuple[str, int]:
+    started = log.latest("process")
+    return typed(started, "host", str) or "", typed(started, "pid", int) or 0
+
+
+def process_of(log: ProcessLog, load: Callable[[], Activity]) -> Process:
+    identity = log.latest("identity")
+    return Process(
+        *address(log),
+        load,
+        rank=typed(identity, "rank", int),
+        role=typed(identity, "role", str) or None,
+        helper=identity.get("follows") is not None,
+        first_step=1 if log.progress.first == NO_STEP else log.progress.first,
+    )
+
+
+def settings_of(run: Run) -> dict[str, str]:
+    """What could make one run differ from another, as text."""
+    plan = typed(run.manifest, "plan", dict) or {}
+    chosen = dict(typed(plan, "settings", dict) or {})
+    chosen.pop("out", None)
+    steps = _windows(chosen.pop("windows", None))
+    selectors = [typed(rule, "selector", dict) for rule in typed(plan, "rules", list) or []]
+    own_targets = (typed(s, "target", str) for s in selectors if not typed(s, "pack", str))
+
+    def of_processes(event: str, key: str) -> str:
+        return _listed({typed(log.latest(event), key, str) for log in run.processes})
+
+    return {
+        "command": shlex.join(map(str, typed(run.manifest, "command", list) or [])),
+        "autonvtx": typed(run.manifest, "version", str) or "",
+        "python": of_processes("process", "python"),
+        "hosts": of_processes("process", "host"),
+        "step source": of_processes("source", "name"),
+        "steps": steps,
+        "rules": _listed(set(own_targets)),
+        "packs": _listed({typed(selector, "pack", str) for selector in selectors}),
+        **{key: _text(value) for key, value in chosen.items()},
+    }
+
+
+def _windows(windows: Any) -> str:
+    if windows is None:
+        return "all"
+    try:
+        return ",".join(str(Window(**window)) for window in windows) or "manual"
+    except TypeError:
+        return _text(windows)
+
+
+def _listed(values: set[str | None]) -> str:
+    return ", ".join(sorted(filter(None, values)))
+
+
+def _text(value: Any) -> str:
+    return "all" if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,188 @@
+"""A whole run: for each role, tables of ranks by steps by phases; and the totals of each range."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from autonvtx.errors import UsageError
+from autonvtx.report.breakdown import (
+    BETWEEN,
+    CALLS,
+    HOST,
+    LEFT,
+    OWN,
+    Breakdown,
+    break_down,
+)
+from autonvtx.report.gpu import BUSY
+from autonvtx.report.intervals import positions_by_key
+from autonvtx.report.model import Array, Label, Process, Recording
+from autonvtx.report.phases import in_order
+from autonvtx.report.progress import with_progress
+from autonvtx.run_folder.layout import NO_STEP
+
+CONTROLLER = "controller"
+
+
+def mean_of_known(values: Array, axis: int | tuple[int, ...]) -> Array:
+    """The mean of what is not NaN, or NaN, without numpy's warning."""
+    count = (~np.isnan(values)).sum(axis)
+    mean: Array = np.nansum(values, axis) / np.where(count, count, np.nan)
+    return mean
+
+
+@dataclass(frozen=True)
+class Group:
+    """The processes of one role. Tables hold nanoseconds, and NaN where a rank lacks a step."""
+
+    role: str | None
+    processes: list[Process]
+    phases: list[str]
+    numbers: Array  # of the steps, in order of time; a number may repeat
+    finished: Array  # on every rank that began it
+    warm_up: Array
+    starts: Array  # ranks by steps, from the group's first step
+    tables: dict[str, Array]  # for each measure, ranks by steps by phases
+    own_by_step: dict[Label, Array]  # the mean over ranks; filled only for a comparison
+
+    @property
+    def has_steps(self) -> bool:
+        """Without steps there is one column, for all that each process recorded."""
+        return bool(self.numbers[0] != NO_STEP)
+
+    @property
+    def has_gpu(self) -> bool:
+        return BUSY in self.tables
+
+    @cached_property
+    def names(self) -> list[str]:
+        names = [str(process) for process in self.processes]
+        uses = Counter(names)
+        return [
+            name if uses[name] == 1 else f"{name} ({process.host}:{process.pid})"
+            for name, process in zip(names, self.processes, strict=True)
+        ]
+
+    @cached_property
+    def counted(self) -> Array:
+        """The steps behind every median and mean: the finished ones, less the warm-up."""
+        steady: Array = self.finished & ~self.warm_up
+        return steady if steady.any() else self.finished
+
+    @cached_property
+    def step_times(self) -> Array:
+        times: Array = self.by_step(HOST).sum(axis=1)
+        return times
+
+    def by_step(self, measure: str) -> Array:
+        """Steps by phases: the mean over ranks."""
+        return mean_of_known(self.tables[measure], 0)
+
+    def by_rank(self, measure: str) -> Array:
+        """Ranks by phases: the mean over counted steps or, if none finished, over the rest."""
+        steps = self.counted if self.counted.any() else ~self.finished
+        return mean_of_known(self.tables[measure][:, steps], 1)
+
+    def mean(self, measure: str) -> Array:
+        return np.nan_to_num(mean_of_known(self.by_rank(measure), 0))
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether enough happens between steps to be worth showing."""
+        return bool(self.mean(BETWEEN).sum() > 0.02 * self.mean(HOST).sum())
+
+
+@dataclass(frozen=True)
+class Summary:
+    recording: Recording
+    groups: list[Group]  # the one whose steps are the job's comes first
+    ranges: list[tuple[Label, Array]]  # with `Breakdown.totals` summed; most own time first
+
+    @property
+    def has_gpu(self) -> bool:
+        return any(group.has_gpu for group in self.groups)
+
+
+def summarise(recording: Recording, by_step: bool = False) -> Summary:
+    by_role: dict[str | None, list[Breakdown]] = defaultdict(list)
+    helpers: dict[str | None, list[Breakdown]] = defaultdict(list)
+    totals: dict[Label, Array] = {}
+    for process in with_progress(recording.processes, "summarising", "processes"):
+        activity = process.load()
+        if not (activity.is_work().any() or activity.is_step().any() or len(activity.gpu)):
+            continue
+        breakdown = break_down(process, activity, by_step)
+        for label, row in zip(breakdown.labels, breakdown.totals, strict=True):
+            if row[CALLS]:
+                totals[label] = totals.get(label, 0) + row
+        (helpers if process.helper else by_role)[process.role].append(breakdown)
+    if not by_role and not helpers:
+        raise UsageError("\n".join([*recording.warnings, f"{recording.name} holds no ranges"]))
+    groups = [_group(role, members) for role, members in (by_role or helpers).items()]
+    groups.sort(key=lambda group: (not group.has_steps, group.role != CONTROLLER))
+    return Summary(recording, groups, sorted(totals.items(), key=lambda item: -item[1][OWN]))
+
+
+def _group(role: str | None, members: list[Breakdown]) -> Group:
+    members = [member for member in members if member.steps.real] or members
+    columns, width = _line_up(members)
+    phases = in_order(name for member in members for name in _phases_used(member))
+    measures = {measure for member in members for measure in member.tables}
+    tables = {measure: np.full((len(members), width, len(phases)), np.nan) for measure in measures}
+    numbers, starts = np.zeros(width, np.int64), np.full((len(members), width), np.nan)
+    finished, warm_up = np.ones(width, bool), np.zeros(width, bool)
+    origin = min(member.steps.start[0] for member in members)
+    for row, (member, at) in enumerate(zip(members, columns, strict=True)):
+        steps = member.steps
+        numbers[at], starts[row, at] = steps.number, steps.start - origin
+        finished[at] &= steps.finished
+        warm_up[at[0]] |= steps.real and steps.number[0] <= member.process.first_step
+        # A phase that this process lacks takes no time, which is not the same as unknown.
+        source = [member.phases.index(name) if name in member.phases else -1 for name in phases]
+        for measure, table in member.tables.items():
+            tables[measure][row, at] = np.column_stack([table, table[:, 0] * 0])[:, source]
+        member.tables.clear()
+    own = _own_by_step(members, columns, (~np.isnan(starts)).sum(axis=0))
+    processes = [member.process for member in members]
+    return Group(role, processes, phases, numbers, finished, warm_up, starts, tables, own)
+
+
+def _phases_used(member: Breakdown) -> list[str]:
+    time = sum(np.nansum(t, axis=0) for measure, t in member.tables.items() if measure != LEFT)
+    return [member.phases[index] for index in np.flatnonzero(time)]
+
+
+def _line_up(members: list[Breakdown]) -> tuple[list[Array], int]:
+    """Each member's columns. The nth step with some number is the same step on every rank."""
+    numbers = [member.steps.number for member in members]
+    repeat = np.concatenate([_earlier_uses(member_numbers) for member_numbers in numbers])
+    number = np.unique(np.concatenate(numbers), return_inverse=True)[1]
+    keys, key = np.unique(number * (repeat.max() + 1) + repeat, return_inverse=True)
+    first_start = np.full(len(keys), np.iinfo(np.int64).max)
+    np.minimum.at(first_start, key, np.concatenate([member.steps.start for member in members]))
+    column = np.argsort(np.argsort(first_start, kind="stable"))[key]
+    return np.split(column, np.cumsum([len(each) for each in numbers])[:-1]), len(keys)
+
+
+def _earlier_uses(numbers: Array) -> Array:
+    order = np.argsort(numbers, kind="stable")
+    uses = np.empty(len(numbers), np.int64)
+    uses[order] = np.arange(len(numbers)) - np.searchsorted(numbers[order], numbers[order])
+    return uses
+
+
+def _own_by_step(
+    members: list[Breakdown], columns: list[Array], ranks: Array
+) -> dict[Label, Array]:
+    own: dict[Label, Array] = defaultdict(lambda: np.zeros(len(ranks), np.float32))
+    for member, at in zip(members, columns, strict=True):
+        if member.own_by_step is not None:
+            step, label, time = member.own_by_step
+            for index, cells in positions_by_key(label).items():
+                column = at[step[cells]]
+                own[member.labels[index]][column] += time[cells] / ranks[column]
+    return dict(own)
