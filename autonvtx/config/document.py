@@ -20,6 +20,7 @@ MAX_BYTES = 1 << 20
 MAX_NESTING = 20
 MAX_VALUES = 100_000
 
+_TOO_DEEP = f"nested more than {MAX_NESTING} deep; check the brackets and the indentation"
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -95,6 +96,10 @@ def _json_as_yaml(text: str) -> str:
     return text.replace("\t", " ")
 
 
+def _line_of(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 class _Builder:
     def __init__(self, text: str, file: str) -> None:
         self._file = file
@@ -117,9 +122,9 @@ class _Builder:
                     root = node
         except yaml.MarkedYAMLError as error:
             raise self._syntax_error(error) from None
-        except (yaml.YAMLError, ValueError, OverflowError) as error:
-            if isinstance(error, RuleFileError):
-                raise
+        except RuleFileError:
+            raise
+        except (yaml.YAMLError, ValueError, OverflowError) as error:  # an escape past Unicode
             raise RuleFileError(f"{self._file}: not valid YAML: {error}") from None
         return root
 
@@ -132,9 +137,9 @@ class _Builder:
                 event, f"the tag {quoted(tag)} is refused; remove it, or put text in quotes"
             )
         if depth > MAX_NESTING:
-            raise self._error(event, f"nested more than {MAX_NESTING} deep; no rule needs that")
+            raise self._error(event, _TOO_DEEP)
         values, characters = self._values, self._characters
-        node = Node(self._file, event.start_mark.line + 1, "")
+        node = Node(self._file, _line_of(event), "")
         node.key = key
         self._count(event, 1, len(getattr(event, "value", "")))
         if isinstance(event, yaml.ScalarEvent):
@@ -178,7 +183,7 @@ class _Builder:
                     "remove one, or start a new entry with `- `",
                 )
             entries[key] = self._node(next(self._events), key, depth)
-            entries[key].line = event.start_mark.line + 1
+            entries[key].line = _line_of(event)
         if (merge := entries.pop("<<", None)) is not None:
             for defaults in merge.items():
                 for key, node in defaults.mapping("what << merges").items():
@@ -195,7 +200,7 @@ class _Builder:
         original, values, characters = self._anchors[event.anchor]
         self._count(event, values, characters)
         node = copy.copy(original)
-        node.key, node.line = key, event.start_mark.line + 1
+        node.key, node.line = key, _line_of(event)
         return node
 
     def _count(self, event: Any, values: int, characters: int) -> None:
@@ -212,6 +217,8 @@ class _Builder:
         marks: list[Any] = [error.problem_mark, error.context_mark]
         lines = [mark.line for mark in marks if mark]
         cause = f"not valid YAML: {error.problem}"
+        if "nesting depth" in cause:  # libyaml's own limit, met while it looks ahead
+            return RuleFileError(f"{self._file}:{lines[0] + 1}: {_TOO_DEEP}")
         if "quoted scalar" in (error.context or "") and "escape" not in cause:
             return RuleFileError(f"{self._file}:{lines[-1] + 1}: a quote is never closed; close it")
         # The parser may stumble only on the line after the one at fault.
@@ -229,4 +236,4 @@ class _Builder:
         return self._lines[index] if index < len(self._lines) else ""
 
     def _error(self, event: Any, cause: str) -> RuleFileError:
-        return RuleFileError(f"{self._file}:{event.start_mark.line + 1}: {cause}")
+        return RuleFileError(f"{self._file}:{_line_of(event)}: {cause}")

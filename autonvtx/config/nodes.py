@@ -94,7 +94,7 @@ class Node:
         entries = self.mapping(what)
         for key, node in entries.items():
             if key not in known:
-                meant = _SYNONYMS.get(key, key)
+                meant = _SYNONYMS[key] if _SYNONYMS.get(key) in known else key
                 fix = did_you_mean(meant, known) or f"the keys are {', '.join(known)}"
                 raise node.error(f"unknown key {quoted(key)} in {what}; {fix}")
         return {key: node for key, node in entries.items() if not node.is_null}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from autonvtx.config.nodes import did_you_mean
@@ -49,7 +49,9 @@ def named_sources(flags: Mapping[str, object], environ: Mapping[str, str]) -> li
     if (given := _given("rules", flags, environ)) is None:
         return []
     where, value = given
-    values = value if isinstance(value, (list, tuple)) else [value]
+    values = (
+        value if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
+    )
     try:
         return find_sources(as_text("rules", each) for each in values)
     except UsageError as error:

@@ -22,7 +22,7 @@ SELECTOR_KEYS = (
     "when",
     "outermost",
 )
-MAX_PATTERNS = 1000
+MAX_EXPANSION = 10_000
 
 # A module that importlib loads by name may have a hyphen in it.
 _PART = r"(?:[\w*?-]|\[!?[\w-]+\])+"
@@ -46,14 +46,15 @@ def read_selectors(
         raise entry.error("this entry has no target; add one, such as `target: mypkg.data:load`")
     targets = fields["target"].items()
     patterns = fields["exclude"].items() if "exclude" in fields else []
-    if len(targets) * max(len(patterns), 1) > MAX_PATTERNS * 10 or len(patterns) > MAX_PATTERNS:
-        raise entry.error("this entry has too many targets and exclusions; use wildcards")
     exclude = tuple(pattern.read(_parse_pattern) for pattern in patterns)
     subclasses = bool(optional(fields, "subclasses", parse_switch))
     having = optional(fields, "having", _parse_attribute)
     requires = read_requirement(fields.get("requires"), context)
     kind = optional(fields, "kind", one_of(KINDS)) or "call"
     when = _read_conditions(fields["when"]) if "when" in fields else ()
+    # Each target gets its own copy of the rest.
+    if len(targets) * max(len(exclude) + len(when), 1) > MAX_EXPANSION:
+        raise entry.error("this entry has too many targets and exclusions; use wildcards")
     if "outermost" in fields:
         outermost = fields["outermost"].read(parse_switch)
     return [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from autonvtx.config.nodes import did_you_mean, quoted
@@ -158,6 +158,6 @@ def as_text(name: str, value: object) -> str:
         return os.fsdecode(value)
     if name in LISTS and isinstance(value, range) and value.step == 1 and value:
         return f"{value.start}-{value[-1]}"
-    if name in LISTS and isinstance(value, (list, tuple, set, frozenset, range)):
+    if name in LISTS and isinstance(value, Iterable) and not isinstance(value, str):
         return ",".join(as_text(name, item) for item in value)
     return str(value)

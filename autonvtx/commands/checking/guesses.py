@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import re
-import sys
 from collections.abc import Mapping
 from types import ModuleType
 from typing import NamedTuple
@@ -23,7 +22,7 @@ class DeadEnd(NamedTuple):
         return f"{self.cause}; did you mean {self.guess}?" if self.guess else self.cause
 
 
-def dead_end(target: str, modules: Mapping[str, object] = sys.modules) -> DeadEnd | None:
+def dead_end(target: str, modules: Mapping[str, object]) -> DeadEnd | None:
     """None if every name exists, as far as the first wildcard."""
     owner: object = None
     for part in re.finditer("[^.:]+", target):

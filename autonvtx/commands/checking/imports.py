@@ -20,6 +20,7 @@ class Importer:
     def __init__(self, script: str | None) -> None:
         self._script = script and os.path.realpath(script)
         self._errors: dict[str, BaseException | None] = {}
+        self.script_names = {"__main__"}  # Rules may also name the script as a module.
 
     def load(self, target: Target) -> dict[str, BaseException]:
         """Returns the modules that exist but cannot be imported, with why."""
@@ -32,7 +33,11 @@ class Importer:
                 elif not _is_absent(name, error):
                     errors[name] = error
         # A package's failure is that of everything in it.
-        return {name: error for name, error in errors.items() if _parent(name) not in errors}
+        return {
+            name: error
+            for name, error in errors.items()
+            if _parent(name) not in errors and name not in self.script_names
+        }
 
     def _names(self, pattern: str) -> list[str]:
         if not has_wildcard(pattern):
@@ -63,7 +68,9 @@ class Importer:
     def _is_a_script(self, name: str) -> bool:
         spec = importlib.util.find_spec(name)
         origin = spec and spec.origin and os.path.realpath(spec.origin)
-        return bool(origin) and (origin == self._script or name.endswith(".__main__"))
+        if origin and origin == self._script:
+            self.script_names.add(name)
+        return name in self.script_names or bool(origin and name.endswith(".__main__"))
 
 
 class IsAScript(Exception):

@@ -38,29 +38,32 @@ class Judge:
         errors = {} if top == "__main__" else self._importer.load(Target(selector))
         if selector.requires and not requirements.is_met(selector.requires):
             return Verdict(verdicts.SKIPPED, [f"it requires {selector.requires}"])
-        if top != "__main__":
-            modules = {n: m for n, m in sys.modules.copy().items() if n.partition(".")[0] == top}
-        elif self._outline:
-            modules = {top: self._outline.module}
-        else:
+        if top == "__main__" and self._outline is None:
             return _later("it is in the script; name that, as in `autonvtx check train.py`")
 
+        modules = self._modules_in(top)
         search = _search(selector, modules)
         if search.found:
             verdict = _check_arguments(subject, search.found)
             return verdict._replace(notes=[*verdict.notes, *_import_notes(errors)])
         if errors:
             return _unimportable(selector, errors)
-        return (top == "__main__" and self._beyond_outline(selector)) or _not_found(
-            selector, modules, search
-        )
+        return self._beyond_outline(selector, modules) or _not_found(selector, modules, search)
 
-    def _beyond_outline(self, selector: Selector) -> Verdict | None:
-        assert self._outline is not None
-        name = re.split("[.:]", selector.target)[1]
-        if self._outline.binds(name):
-            return _later(f"the script imports or assigns {name}")
-        end = dead_end(selector.target, {"__main__": self._outline.module})
+    def _modules_in(self, package: str) -> Modules:
+        modules = sys.modules.copy()
+        if self._outline:
+            modules.update(dict.fromkeys(self._importer.script_names, self._outline.module))
+        return {name: each for name, each in modules.items() if name.partition(".")[0] == package}
+
+    def _beyond_outline(self, selector: Selector, modules: Modules) -> Verdict | None:
+        script = "|".join(map(re.escape, self._importer.script_names))
+        in_script = re.match(f"(?:{script})[.:]([^.]+)", selector.target)
+        if self._outline is None or in_script is None:
+            return None
+        if self._outline.binds(in_script[1]):
+            return _later(f"the script imports or assigns {in_script[1]}")
+        end = dead_end(selector.target, modules)
         if end is None and selector.having:
             return _later(f"only a run shows which functions have {selector.having}")
         if end and not end.guess and self._outline.may_have_more(end.owner):
@@ -104,6 +107,8 @@ def _wildcard_cause(selector: Selector, modules: Modules) -> str:
     if not has_wildcard(last):
         others = _search(replace(selector, target=f"{start}*"), modules).found
         for name in closest(last, {found.attribute for found in others}):
+            if name == last:
+                return f"no function matches; for methods, write {start}*.{last}"
             return f"nothing matches; did you mean {start}{name}?"
     return "nothing matches; a wildcard takes what a module defines, not what it imports"
 
@@ -121,7 +126,7 @@ def _unimportable(selector: Selector, errors: dict[str, BaseException]) -> Verdi
 
 def _import_notes(errors: dict[str, BaseException]) -> list[str]:
     return [
-        f"{name} is a script, so it was not imported; when it is run, its name is __main__"
+        f"{name} is a program, so it was not imported; give its file to check as SCRIPT"
         if isinstance(error, IsAScript)
         else f"importing {name} raised {describe(error)}"
         for name, error in errors.items()
