@@ -11,6 +11,7 @@ from autonvtx.agent.journal import Journal
 from autonvtx.agent.probes import Args, Kwargs, Probe
 from autonvtx.agent.tools.base import Label, Pair, Tool
 from autonvtx.expressions import parse_template
+from autonvtx.messages import printable
 from autonvtx.plan import Rule
 
 # A profiler keeps every distinct name for good.
@@ -89,7 +90,7 @@ class VaryingRange:
 
     def _new_pair(self, name: str, payload: int | float | None) -> Pair:
         kind = None if payload is None else type(payload).__name__
-        pair = self._tool.pair(replace(self._label, name=name, payload=kind))
+        pair = self._tool.pair(replace(self._label, name=printable(name), payload=kind))
         return self._pairs.setdefault((name, type(payload)), pair)
 
     def _complain(self, part: str, what: str) -> None:

@@ -128,9 +128,8 @@ class Agent:
         self.board.reset(None)
         self.matcher.subclasses.restore()
         self.patcher.restore()
-        for (
-            site
-        ) in self.board.sites():  # Those that the job still holds must not answer a later plan.
+        # Wrappers that the job still holds must not answer to a later plan.
+        for site in self.board.sites():
             site.bindings = [binding for binding in site.bindings if binding.selector is None]
 
     def _start_session(self, forked_from: Session | None) -> None:

@@ -138,7 +138,7 @@ class Target:
             else:
                 search.problem = f"{qualname} is a class; name a method, or {qualname}.*"
         elif not callable(function):
-            search.problem = f"{qualname} is a {type(value).__name__}, which cannot be timed"
+            search.problem = f"{qualname} is of type {type(value).__name__}, which cannot be timed"
         elif _is_callable_object(value):
             search.found += _member(value, "__call__", qualname, suffix=False)
         elif found := _member(owner, member, ".".join(path)):

@@ -30,6 +30,9 @@ except:
 @probe.leave(@token)
 return @result
 """
+_OBSERVED = _TIMED.replace(
+    "@probe.leave", "if @site.adopt is not None: @site.adopt(@result, {arguments})\n@probe.leave"
+)
 _ADOPTING = """
 if @site.compiling() or @site.adopt is None:
     return {call}
@@ -61,6 +64,13 @@ while True:
     except @builtins.BaseException as @error:
         @resumption = @inner.athrow(@error)
 """
+_BODIES = {
+    "plain": _TIMED,
+    "coroutine": _TIMED,
+    "observed": _OBSERVED,
+    "generator": _GENERATOR,
+    "async generator": _ASYNC_GENERATOR,
+}
 
 
 def shape_of(function: object) -> str:
@@ -127,8 +137,7 @@ def _parameters(code: CodeType) -> tuple[str, str, str]:
 def _template(
     shape: str, declared: str, passed: str, arguments: str, free: tuple[str, ...]
 ) -> CodeType:
-    bodies = {"generator": _GENERATOR, "async generator": _ASYNC_GENERATOR}
-    body = _TIMED if shape in ("plain", "coroutine") else bodies.get(shape, _ADOPTING)
+    body = _BODIES.get(shape, _ADOPTING)
     call = f"{'await ' if shape == 'coroutine' else ''}@original({passed})"
     lines = body.format(call=call, arguments=arguments).replace("@", "_autonvtx_").splitlines()
     outer = ", ".join(sorted({SITE, ORIGINAL, *free}))

@@ -1,4 +1,4 @@
-"""PyTorch: the rank, optimizers made before us, and life beside torch.compile."""
+"""PyTorch: the rank, `--modules`, optimizers made before us, and life beside torch.compile."""
 
 from __future__ import annotations
 
@@ -7,15 +7,35 @@ from typing import TYPE_CHECKING, Any
 
 from autonvtx.agent import aliases
 from autonvtx.agent.patcher import site_of
+from autonvtx.agent.sites import Binding
 from autonvtx.agent.steps import UNKNOWN
-from autonvtx.agent.targets import subclasses_of
+from autonvtx.agent.targets import Found, subclasses_of
 
 if TYPE_CHECKING:
+    from autonvtx.agent.probes import Probe
     from autonvtx.agent.runtime import Agent
+    from autonvtx.agent.session import Session
 
 
 def ask_process_group_for_rank(agent: Agent, c10d: Any) -> None:
     agent.rank_finders.append(lambda: c10d.get_rank() if c10d.is_initialized() else None)
+
+
+def name_modules(agent: Agent, module: Any) -> None:
+    if not agent.plan.settings.modules:
+        return
+    from autonvtx.agent.frameworks.module_ranges import DOMAIN, ModuleRanges
+
+    def make_probe(session: Session) -> Probe:
+        ranges = ModuleRanges(session)
+        site.adopt = ranges.returned
+        return ranges.probe()
+
+    # Beneath `__call__`, which the pack has for the outermost module.
+    found = Found(module.Module, "_call_impl", module.Module._call_impl, DOMAIN)
+    binding = Binding(None, "", DOMAIN, make_probe=make_probe)
+    agent.patcher.patch(found, binding, "observed", aliases.Swaps())
+    site: Any = site_of(module.Module._call_impl)
 
 
 def reach_existing_optimizers(agent: Agent, module: Any) -> None:

@@ -1,0 +1,57 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+# pip, not uv, and torch before anything that depends on it: either slip can fetch another build.
+INSTALL := $(BIN)/pip install -qq
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+# The tests start hundreds of interpreters, which would each compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test quick lint test-pythons bench gpu-check nsys
+
+demo: $(VENV)/.project
+	@out=autonvtx-runs/demo-$$(date +%Y%m%d-%H%M%S) && \
+	$(BIN)/autonvtx run --rules examples/rules.yaml --steps 10-19 --out $$out \
+		-- $(BIN)/python examples/train.py && \
+	$(BIN)/autonvtx report $$out && \
+	$(BIN)/autonvtx report $$out --format html -o $$out/report.html && \
+	echo "Open $$PWD/$$out/report.html"
+
+test: $(VENV)/.tests $(VENV)/.frameworks nsys
+	$(PYTEST) --durations=10
+
+quick: $(VENV)/.tests
+	$(PYTEST) -m "not (torch or framework or slow or nsys)"
+
+lint: $(VENV)/.tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-pythons:
+	scripts/test-other-pythons
+
+bench: $(VENV)/.tests $(VENV)/.frameworks nsys
+	$(INSTALL) viztracer
+	$(BIN)/python -m benchmarks
+
+gpu-check: $(VENV)/.project
+	$(BIN)/python -m benchmarks.gpu_check
+
+nsys:
+	@scripts/install-nsys
+
+$(VENV)/.project: pyproject.toml autonvtx.pth
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.tests: $(VENV)/.project requirements/test.txt requirements/lint.txt
+	$(INSTALL) -r requirements/test.txt -r requirements/lint.txt
+	touch $@
+
+$(VENV)/.frameworks: $(VENV)/.project requirements/frameworks.txt
+	$(INSTALL) -r requirements/frameworks.txt
+	touch $@
