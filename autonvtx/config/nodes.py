@@ -116,7 +116,9 @@ def quoted(text: str) -> str:
 def closest(word: str, choices: Iterable[str], count: int = 1) -> list[str]:
     import difflib  # Only errors pay for it.
 
-    by_lower_case = {choice.lower(): choice for choice in choices}
+    # Of `Trainer` and `trainer`, the one that starts like the word comes last, and so is kept.
+    ordered = sorted(choices, key=lambda choice: choice[:1] == word[:1])
+    by_lower_case = {choice.lower(): choice for choice in ordered}
     matches = difflib.get_close_matches(word[:200].lower(), by_lower_case, count, cutoff=0.7)
     return [by_lower_case[match] for match in matches]
 

@@ -24,6 +24,7 @@ PROJECT = {
         def load_shard(path, split): pass
         class Base:
             def fetch(self): pass
+        base = Base()
     """,
     "mypkg/layers/__init__.py": "",
     "mypkg/layers/__main__.py": "open('ran', 'w')",
@@ -67,6 +68,7 @@ CASES = [
     ("mypkg.dta:load_shard", "missing", "did you mean mypkg.data:load_shard?"),
     ("mypgk.data:load_shard", "missing", "did you mean mypkg.data:load_shard?"),
     ("mypkg.data.Bsae.fetch", "missing", "did you mean mypkg.data.Base.fetch?"),
+    ("mypkg.data:Bas.fetch", "missing", "did you mean mypkg.data:Base.fetch?"),
     ("mypkg.data:fetch", "missing", "did you mean mypkg.data:Base.fetch?"),
     ("mypkg.layer.*:*", "missing", "did you mean mypkg.layers.*:*?"),
     ("mypkg.layers.*:*.foward", "missing", "did you mean mypkg.layers.*:*.forward?"),

@@ -97,8 +97,10 @@ def _not_found(selector: Selector, modules: Modules, search: Search) -> Verdict:
         cause = f"{'exclude' if selector.exclude else 'having'} leaves none of its matches"
     elif has_wildcard(selector.target):
         cause = _wildcard_cause(selector, modules)
+    elif selector.target in modules:
+        cause = "it is a module; add :NAME, or :* for all that it defines"
     else:
-        cause = search.problem or "it is a module; add :NAME, or :* for all that it defines"
+        cause = search.problem or "nothing matches"
     return Verdict(verdicts.MISSING, [cause])
 
 
