@@ -31,6 +31,81 @@ rules:
   - target: torch.serialization:save
     name: torch.save
     category: checkpoint
+  - target: torch.distributed.checkpoint.state_dict_saver:save
+    name: dcp.save
+    category: checkpoint
+  - target: torch.distributed.checkpoint.state_dict_saver:async_save
+    name: dcp.async_save
+    category: checkpoint
+  - target: torch.distributed.checkpoint.state_dict_loader:load
+    name: dcp.load
+    category: checkpoint
+
+  # DDP reduces gradients from C++, inside `backward`.
+  - target: torch.nn.parallel.distributed:DistributedDataParallel.forward
+    name: DDP.forward
+    category: forward
+  - target: torch.nn.parallel.distributed:DistributedDataParallel._sync_buffers
+    name: DDP.sync_buffers
+    category: communication
+  - target: torch.distributed.fsdp._runtime_utils:_unshard
+    name: FSDP.unshard
+    category: communication
+  - target: torch.distributed.fsdp._runtime_utils:_post_backward_hook
+    name: FSDP.post_backward
+    category: communication
+  - target: torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.clip_grad_norm_
+    name: FSDP.clip_grad_norm_
+    category: optimizer
+  - target:
+      - torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.unshard
+      - torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.wait_for_unshard
+      - torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.post_backward
+    category: communication
+
+  # `outermost`, as a collective calls itself again through __torch_function__.
+  # isend and irecv are left alone: torch tells them apart by identity.
+  - target:
+      - torch.distributed.distributed_c10d:all_reduce
+      - torch.distributed.distributed_c10d:all_gather
+      - torch.distributed.distributed_c10d:broadcast
+      - torch.distributed.distributed_c10d:reduce
+      - torch.distributed.distributed_c10d:gather
+      - torch.distributed.distributed_c10d:scatter
+      - torch.distributed.distributed_c10d:send
+      - torch.distributed.distributed_c10d:recv
+    category: communication
+    payload: tensor.nbytes
+    outermost: true
+  - target:
+      - torch.distributed.distributed_c10d:all_gather_single
+      - torch.distributed.distributed_c10d:all_gather_into_tensor
+    category: communication
+    payload: input_tensor.nbytes
+    outermost: true
+  - target:
+      - torch.distributed.distributed_c10d:reduce_scatter_single
+      - torch.distributed.distributed_c10d:reduce_scatter_tensor
+      - torch.distributed.distributed_c10d:all_to_all_single
+    category: communication
+    payload: input.nbytes
+    outermost: true
+  # Once deprecated, these only call their new names, whose bytes must not be counted twice.
+  - target:
+      - torch.distributed.distributed_c10d:all_gather_into_tensor
+      - torch.distributed.distributed_c10d:reduce_scatter_tensor
+    having: __deprecated__
+    enabled: false
+  - target: torch.distributed.distributed_c10d:reduce_scatter
+    category: communication
+    payload: output.nbytes
+    outermost: true
+  - target:
+      - torch.distributed.distributed_c10d:all_to_all
+      - torch.distributed.distributed_c10d:batch_isend_irecv
+      - torch.distributed.distributed_c10d:barrier
+    category: communication
+    outermost: true
 
 step:
   source: the torch optimizer

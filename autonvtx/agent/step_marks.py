@@ -34,6 +34,7 @@ class MarkProbe:
         self._counter, self._journal, self._on_action = counter, journal, on_action
         self._paths = mark.finished, mark.number, mark.stride
         self._readers = [path and arguments.reader(path, function) for path in self._paths]
+        self._has_owner = bool(mark.finished and parse_path(mark.finished).lookups)
         self._whole_step = (mark.on_call, mark.on_return) == ("begin", "end") and not mark.finished
         # A step has the number that its counter shows when it is done, but must be named as it
         # begins. So we add what the last call added; for the first, the code gives a hint.
@@ -68,9 +69,15 @@ class MarkProbe:
     def _act(self, action: str, reading: Reading, args: Args, kwargs: Kwargs) -> None:
         counter = self._counter
         try:
+            previous = counter.source
             if not counter.claim(self._source):
                 return
-            if action == "arm":
+            if action == "claim":
+                if previous is not self._source:
+                    counter.abandon()  # What the other source took for a step was only set-up.
+                if reading.finished is not None:
+                    counter.go_on_from(reading.finished)
+            elif action == "arm":
                 counter.armed = self._later(reading, args, kwargs)
             elif action == "begin":
                 counter.begin(reading)
@@ -109,7 +116,9 @@ class MarkProbe:
                         f"{self._mark.selector.origin}: cannot read a step number from {path} "
                         f"({type(error).__name__}: {str(error)[:80]}), so calls were counted",
                     )
-        return Reading(*values)
+        finished, number, stride = values
+        owner = id(args[0]) if args and finished is not None and self._has_owner else None
+        return Reading(finished, number, stride, owner)
 
 
 def _as_count(value: Any) -> int:

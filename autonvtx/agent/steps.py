@@ -16,6 +16,7 @@ class Reading(NamedTuple):
     finished: int | None = None  # steps finished so far
     number: int | None = None  # the current step's own number
     stride: int | None = None  # how far one step moves `finished`
+    owner: int | None = None  # the id of the object that keeps the counter
 
 
 UNKNOWN = Reading()
@@ -24,6 +25,21 @@ UNKNOWN = Reading()
 class StepListener(Protocol):
     def step_begins(self, step: Step) -> None: ...
     def step_ends(self, step: Step, finished: bool, counts: bool = True) -> None: ...
+
+
+class _Stride:
+    """How far the next step will move the counter: a step must be named as it begins."""
+
+    def __init__(self, hint: int | None = None) -> None:
+        self.hint = hint
+        self.expected = hint or 1
+        self._last_move: int | None = None
+
+    def moved(self, distance: int) -> None:
+        # One odd move, as when a script sets the counter, must not open the next window early.
+        if self._last_move in (None, distance):
+            self.expected = distance
+        self._last_move = distance
 
 
 class StepCounter:
@@ -36,8 +52,8 @@ class StepCounter:
         # Set by `arm`: reads the counter when the step's first range comes.
         self.armed: Callable[[], Reading] | None = None
         self._last = 0
-        self._stride = 1
-        self._finished_at_begin: int | None = None
+        self._stride = _Stride()
+        self._at_begin = UNKNOWN
         self._lock = threading.RLock()
 
     def claim(self, source: StepSource) -> bool:
@@ -48,11 +64,15 @@ class StepCounter:
             if self.is_outranked(source):
                 return False
             self.source, self.armed = source, None
-            self._stride, self._finished_at_begin = 1, None
+            self._stride, self._at_begin = _Stride(), UNKNOWN
         return True
 
     def is_outranked(self, source: StepSource) -> bool:
         return self.source is not None and self.source.priority > source.priority
+
+    def go_on_from(self, finished: int) -> None:
+        """For a resumed job whose later calls show no counter."""
+        self._last = finished
 
     def begin(self, reading: Reading = UNKNOWN, ordinal: int | None = None) -> None:
         """Begins a step, unless that step is under way."""
@@ -61,10 +81,12 @@ class StepCounter:
             if reading.number is not None:
                 number = reading.number
             elif reading.finished is not None:
-                number = reading.finished + (reading.stride or self._stride)
+                if reading.stride and reading.stride != self._stride.hint:
+                    self._stride = _Stride(reading.stride)
+                number = reading.finished + self._stride.expected
             else:
                 number = self.step.number if self.step else self._last + 1
-            self._finished_at_begin = reading.finished
+            self._at_begin = reading
             if self.step and self.step.number == number:
                 return
             # The counter moved without an end, as when a checkpoint is loaded.
@@ -78,12 +100,15 @@ class StepCounter:
         with self._lock:
             if (step := self.step) is None:
                 return False
-            before = self._finished_at_begin
+            before = self._at_begin.finished
             if reading.finished is not None:
-                if reading.finished == before:
-                    return False
                 if before is not None and reading.finished > before:
-                    self._stride = reading.finished - before
+                    self._stride.moved(reading.finished - before)
+                # Of two engines in one job, such as an actor and a critic, the one ahead counts.
+                elif reading.finished == before or (
+                    before is not None and reading.owner != self._at_begin.owner
+                ):
+                    return False
                 step = step._replace(number=reading.finished)
             elif reading.number is not None:
                 step = step._replace(number=reading.number)

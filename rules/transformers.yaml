@@ -1,0 +1,79 @@
+# The Trainer, and Accelerate with or without it.
+domain: transformers
+rules:
+  - target: transformers.trainer:Trainer.get_batch_samples
+    name: get_batch_samples
+    category: data
+    subclasses: true
+    outermost: true
+  - target: transformers.trainer:Trainer._prepare_inputs
+    name: prepare_inputs
+    category: data
+  - target: transformers.trainer:Trainer.training_step
+    name: training_step
+    subclasses: true
+    outermost: true
+  - target: transformers.trainer:Trainer.compute_loss
+    name: compute_loss
+    category: forward
+    subclasses: true
+    outermost: true
+  - target: transformers.trainer:Trainer.evaluate
+    name: evaluate
+    category: evaluation
+    subclasses: true
+    outermost: true
+  - target: transformers.trainer:Trainer._save_checkpoint
+    name: save_checkpoint
+    category: checkpoint
+  - target: transformers.trainer:Trainer.save_model
+    name: save_model
+    category: checkpoint
+
+  - target:
+      - accelerate.data_loader:DataLoaderShard.__iter__
+      - accelerate.data_loader:DataLoaderDispatcher.__iter__
+    name: fetch
+    category: data
+  - target: accelerate.accelerator:Accelerator.backward
+    category: backward
+  # There it also takes the engine's step. The deepspeed pack has a range for each part.
+  - target: accelerate.accelerator:Accelerator.backward
+    when: {self.distributed_type: DEEPSPEED}
+    enabled: false
+  - target:
+      - accelerate.accelerator:Accelerator.clip_grad_norm_
+      - accelerate.optimizer:AcceleratedOptimizer.step
+    category: optimizer
+  - target:
+      - accelerate.accelerator:Accelerator.save_state
+      - accelerate.accelerator:Accelerator.load_state
+    category: checkpoint
+
+step:
+  - source: the Trainer's global_step
+    priority: 40
+    marks:
+      - target: transformers.trainer:Trainer.train
+        on_call: claim
+      - target: transformers.trainer:Trainer.get_batch_samples
+        subclasses: true
+        on_call: begin
+        finished: self.state.global_step
+      # Before 4.46 there is nothing earlier.
+      - target: transformers.trainer_callback:CallbackHandler.on_step_begin
+        on_call: begin
+        finished: state.global_step
+      - target: transformers.trainer:Trainer._maybe_log_save_evaluate
+        subclasses: true
+        on_return: end
+        finished: self.state.global_step
+  # Accelerate has no counter. This takes over from the torch optimizer, to end steps further out.
+  - source: Accelerate's optimizer
+    priority: 15
+    marks:
+      - target: accelerate.optimizer:AcceleratedOptimizer.step
+        when: {self.gradient_state.sync_gradients: true}
+        outermost: true
+        on_call: begin
+        on_return: next
