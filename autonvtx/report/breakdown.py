@@ -92,8 +92,7 @@ def _host_tables(steps: Steps, phases: PhaseMap) -> dict[str, Array]:
 
 def _by_step(steps: Steps, ranges: Array, own: Array, labels: int) -> tuple[Array, Array, Array]:
     """A range between two steps counts for the later one, which it usually prepares."""
-    last_moment = np.maximum(ranges["start"], ranges["end"] - 1)
-    step = np.maximum(steps.at(last_moment), steps.next_after(last_moment))
+    step = np.maximum(steps.at(ranges["start"]), steps.next_after(ranges["start"]))
     keep = step != NONE
     cells, which = np.unique(step[keep] * labels + ranges["label"][keep], return_inverse=True)
     step, label = np.divmod(cells, max(labels, 1))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import takewhile
 
 from autonvtx.messages import printable
 from autonvtx.report import overview
@@ -11,7 +12,7 @@ from autonvtx.report.comparison import Change, Comparison
 from autonvtx.report.summary import Summary
 from autonvtx.report.wording import duration, table
 
-_MOST_RANGES = 8
+_MOST_RANGES, _LONG_SETTING = 8, 80
 # Steady code has so little noise that trifles would pass for changes.
 _LEAST_SHARE_OF_STEP = 0.01
 
@@ -74,8 +75,17 @@ def _settings(before: Summary, after: Summary) -> list[str]:
         for summary in (before, after)
     )
     lines = [
-        f"  {name}: {old[name] or 'none'} -> {new[name] or 'none'}"
+        f"  {name}: {_from_to(old[name], new[name])}"
         for name in old
         if name in new and old[name] != new[name]
     ]
     return ["Settings that differ", *lines] if lines else ["No recorded setting differs."]
+
+
+def _from_to(old: str, new: str) -> str:
+    words = old.split(" "), new.split(" ")
+    shared = sum(1 for _ in takewhile(bool, map(str.__eq__, *words)))
+    if len(old) + len(new) > _LONG_SETTING and shared > 1:
+        # The last word that they share stays, since it is often the option that changed.
+        old, new = (" ".join(["...", *each[shared - 1 :]]) for each in words)
+    return f"{old or 'none'} -> {new or 'none'}"

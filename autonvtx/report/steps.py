@@ -75,6 +75,6 @@ def without_epilogue(activity: Activity) -> Activity:
     if position is None:
         return activity
     epilogue, ranges = activity.ranges[position], np.delete(activity.ranges, position)
-    inside = (ranges["step"] == epilogue["payload"]) & (ranges["end"] > epilogue["start"])
+    inside = (ranges["step"] == epilogue["payload"]) & (ranges["start"] >= epilogue["start"])
     ranges["step"][inside] = NO_STEP
     return replace(activity, ranges=ranges)

@@ -34,7 +34,7 @@ LEAST_HOST_DELAY, LEAST_GPU_DELAY = 20 * MS, 2 * MS
 # A few steps can agree by chance, so they must show more.
 FEW_STEPS, FEW_STEPS_FACTOR = 5, 3
 
-_NEVER = 99
+_UNCONFIRMED, _NEVER = 10, 99
 
 
 def stragglers(group: Group) -> Iterator[Finding]:
@@ -82,14 +82,14 @@ def _on_host(group: Group, cells: Comparable, time: Array, least: float) -> Find
     amount = theirs[phase] - others[phase]
     if amount < least:
         return None
-    wait = (others - theirs).argmax()
-    waiting = others[wait] - theirs[wait] > 0.5 * amount and group.phases[wait] != "data"
+    waits = np.where(np.array(group.phases) == "data", 0, others - theirs).clip(0)
+    wait = waits.argmax()
     rows = cells.rows[slow]
     text = (
         f"{who(group, rows)} {'spends' if len(rows) == 1 else 'spend'} {duration(amount)} more "
         f"{place(group.phases[phase])} than the others"
     )
-    if waiting:
+    if waits.sum() > 0.5 * amount:
         text += f", which wait for {'it' if len(rows) == 1 else 'them'} {place(group.phases[wait])}"
     text += (
         f" (host time: {duration(theirs[phase])} against {duration(others[phase])} a step, "
@@ -102,14 +102,14 @@ def _on_host(group: Group, cells: Comparable, time: Array, least: float) -> Find
 
 def _doubt(phase: str, confirmed: bool) -> int:
     """How well waiting could explain a rank's extra time in this phase. 0: not at all."""
-    if phase not in WAITING_PLACES:
-        return 0 if phase == "data" else 1
+    if phase == "data":
+        return 0
     if phase == "communication" or (phase == "backward" and not confirmed):
         return _NEVER
-    position = 2 + WAITING_PLACES.index(phase)
-    if phase == OTHER:  # it has no end to compare
-        return 2 + len(WAITING_PLACES)
-    return position if confirmed else position + 2 * len(WAITING_PLACES)
+    if phase == OTHER:  # It has no end to compare, so it comes between the two kinds.
+        return _UNCONFIRMED
+    likelihood = 2 + WAITING_PLACES.index(phase) if phase in WAITING_PLACES else 1
+    return likelihood if confirmed else _UNCONFIRMED + likelihood
 
 
 def _on_gpu(group: Group, cells: Comparable, least: float) -> Finding | None:

@@ -114,6 +114,11 @@ def _why_empty(run: Run) -> str:
         event.get("state") == "opened" for log in run.processes for event in log.all("window")
     ):
         return f"{start}: no window opened; choose --steps that the job reaches"
+    failures = (note for log in run.processes for note in log.all("note") if note.get("failure"))
+    if failure := next(failures, None):
+        return f"{start}: {failure.get('text')}"
+    if any(log.latest("process").get("tool") == "nsys" for log in run.processes):
+        return f"{start}: nsys has left no report in it; is the job still running?"
     if any(log.latest("process").get("tool") in ("nvtx", "accelerator") for log in run.processes):
         return (
             f"{start}: they went to a profiler, and no report of it is in this folder; "

@@ -63,8 +63,8 @@ def join_captures(captures: list[Capture], ours: bool) -> Process:
     roles = [label.name.removeprefix(_ROLE_PREFIX) for label in labels if _is_role(label)]
     starts = (int(c.ranges["start"].min()) for c in captures if len(c.ranges))
     activity = replace(activity, ranges=_with_steps(activity), window_starts=tuple(starts))
-    # Only a process that lived to say so has an unfinished step with a mark in it.
-    if (ranges["end"] != OPEN).all() or not _has_open_step(labels, ranges):
+    # A step that was never closed was cut short by the profiler or a kill, so it is a real one.
+    if not Activity(labels, ranges[ranges["end"] == OPEN]).is_step().any():
         activity = without_epilogue(activity)
     first = captures[0]
     rank = int(ranks[-1]) if len(ranks) else first.rank
@@ -75,13 +75,9 @@ def _is_role(label: Label) -> bool:
     return label.domain == OWN_DOMAIN and label.name.startswith(_ROLE_PREFIX)
 
 
-def _has_open_step(labels: list[Label], ranges: Array) -> bool:
-    return bool(Activity(labels, ranges[ranges["end"] == OPEN]).is_step().any())
-
-
 def _unfold(captures: list[Capture], ours: bool) -> tuple[list[Label], Array]:
     """All the ranges, with domains, categories and numbers taken back out of their names."""
-    known = {(label, label.payload, label.overlaps): at for at, label in enumerate([UNFINISHED])}
+    known = {(UNFINISHED, UNFINISHED.payload, UNFINISHED.overlaps): 0}
     parts = []
     for capture in captures:
         ranges = capture.ranges.copy()
@@ -129,8 +125,7 @@ def _with_steps(activity: Activity) -> Array:
     steps["step"] = steps["payload"]
 
     rest = ranges[~is_step & ~is_mark]
-    last_moment = np.maximum(rest["start"], rest["end"] - 1)
-    inside = innermost(steps["start"], steps["end"], last_moment)
+    inside = innermost(steps["start"], steps["end"], rest["start"])
     inside[~Activity(activity.labels, rest).is_work()] = NONE
     rest["step"] = lookup(steps["payload"], inside, NO_STEP)
     return outermost_first(np.concatenate([rest, steps]))

@@ -1,0 +1,168 @@
+"""Run folders and Nsight Systems exports with known contents. Times are in milliseconds."""
+
+import json
+import sqlite3
+import struct
+from contextlib import closing
+
+from autonvtx.plan import Plan
+from autonvtx.run_folder import layout
+from autonvtx.run_folder.layout import NO_STEP, Progress
+
+MS = 1_000_000
+BOOT = 5_000 * MS  # the monotonic clock at time 0
+EPOCH = 1_800_000_000 * 1000 * MS  # Unix time at time 0
+
+
+def ns(milliseconds):
+    return round(milliseconds * MS)
+
+
+class RecordedProcess:
+    def __init__(self, pid, host, boot, exited, identity):
+        self.pid, self.host, self.boot, self.exited = pid, host, boot, exited
+        self.progress = Progress()
+        self.events, self._records, self._labels = [], [], {}
+        self.event("process", host=host, pid=pid, tool="record", wall_ns=EPOCH, python="3.11")
+        self.event("identity", **identity)
+
+    def event(self, kind, /, at=0, **fields):
+        self.events.append({"event": kind, "clock_ns": self.boot + ns(at), **fields})
+
+    def range(self, name, category, start, end, step=NO_STEP, thread=1, **label):
+        payload = label.pop("payload", None)
+        kind = None if payload is None else type(payload).__name__
+        label = {"domain": "app", "name": name, "category": category, "payload": kind, **label}
+        key = json.dumps(label)
+        if key not in self._labels:
+            self._labels[key] = len(self._labels) + 1
+            self.event("label", id=self._labels[key], **label)
+        if kind == "float":
+            (payload,) = struct.unpack("<q", struct.pack("<d", payload))
+        times = (self.boot + ns(start), self.boot + ns(end))
+        self._records.append((*times, payload or 0, step, thread, self._labels[key]))
+
+    def step(self, number, start, end, name="step"):
+        self.range(name, None, start, end, number, domain="autonvtx", payload=number, overlaps=True)
+
+    def steps(self, steps, first=1, start=0):
+        """Steps back to back. Each is pairs of a phase (None: in no range) and its length."""
+        now = start
+        for number, phases in enumerate(steps, first):
+            begin = now
+            for phase, length in phases:
+                if phase:
+                    self.range(f"{phase}()", phase, now, now + length, number)
+                now += length
+            self.step(number, begin, now)
+        return now
+
+    def write(self, folder):
+        stem = folder / f"{self.host}-{self.pid}-a"
+        events = self.events + [{"event": "exit", "clock_ns": 0}] * self.exited
+        stem.with_suffix(".jsonl").write_text("".join(json.dumps(e) + "\n" for e in events))
+        stem.with_suffix(".progress").write_bytes(layout.PROGRESS.pack(*self.progress))
+        records = sorted(self._records, key=lambda record: record[1])
+        stem.with_suffix(".ranges").write_bytes(b"".join(layout.RANGE.pack(*r) for r in records))
+
+
+class RunFolder:
+    def __init__(self, path, command=("python", "train.py"), plan=None):
+        self.path, self._processes = path, []
+        self.manifest = {"format": 1, "command": command, "plan": (plan or Plan()).to_json()}
+
+    def process(self, host="node", pid=None, boot=BOOT, exited=True, **identity):
+        pid = pid or 100 + len(self._processes)
+        self._processes.append(RecordedProcess(pid, host, boot, exited, identity))
+        return self._processes[-1]
+
+    def write(self):
+        (self.path / layout.PROCESSES).mkdir(parents=True, exist_ok=True)
+        (self.path / layout.REPORTS).mkdir(exist_ok=True)
+        (self.path / layout.MANIFEST).write_text(json.dumps(self.manifest))
+        for process in self._processes:
+            process.write(self.path / layout.PROCESSES)
+        return self.path
+
+
+_OPERATION = "start, end, deviceId, correlationId, globalPid"
+_SCHEMA = {
+    "StringIds": "id, value",
+    "META_DATA_EXPORT": "name, value",
+    "TARGET_INFO_SYSTEM_ENV": "name, value",
+    "TARGET_INFO_SESSION_START_TIME": "utcEpochNs",
+    "ThreadNames": "globalTid, nameId",
+    "NVTX_EVENTS": "start, end, eventType, category, text, globalTid, textId, domainId, "
+    "int64Value, uint64Value, doubleValue, uint32Value, int32Value, floatValue",
+    "CUPTI_ACTIVITY_KIND_RUNTIME": "start, end, globalTid, correlationId",
+    "CUPTI_ACTIVITY_KIND_KERNEL": f"{_OPERATION}, demangledName",
+    "CUPTI_ACTIVITY_KIND_MEMCPY": _OPERATION,
+}
+
+
+class Export:
+    """As with nsys, ids count from 1 in each process and empty tables are left out."""
+
+    def __init__(self, path, host="node"):
+        self.path, self.rows, self._ids = path, {table: [] for table in _SCHEMA}, {}
+        self.rows["TARGET_INFO_SYSTEM_ENV"].append(("Hostname", host))
+        self.rows["TARGET_INFO_SESSION_START_TIME"].append((EPOCH,))
+        self.rows["META_DATA_EXPORT"].append(("EXPORT_SCHEMA_VERSION_MAJOR", "3"))
+        self._string("")
+
+    def _string(self, text):
+        self.rows["StringIds"].append((len(self.rows["StringIds"]), text))
+        return len(self.rows["StringIds"]) - 1
+
+    def _id(self, scope, key):
+        ids = self._ids.setdefault(scope, {})
+        return ids.setdefault(key, len(ids) + 1)
+
+    def _nvtx(self, *columns):
+        self.rows["NVTX_EVENTS"].append((*columns, *[None] * (14 - len(columns))))
+
+    def range(self, name, start, end, category=None, domain="app", pid=7, thread=7, **more):
+        who = _global_id(pid, thread)
+        domain_id = self._id(("domain", pid), domain) if domain else 0
+        category_id = self._id(("category", pid, domain), category) if category else None
+        if domain:
+            self._nvtx(0, None, 75, None, domain, who, None, domain_id)
+        if category:
+            self._nvtx(0, None, 33, category_id, category, who, None, domain_id)
+        times, kind = (ns(start), None if end is None else ns(end)), more.get("kind", 59)
+        text_id, payload = self._string(name), more.get("payload")
+        self._nvtx(*times, kind, category_id, None, who, text_id, domain_id, payload)
+
+    def step(self, number, start, end, pid=7):
+        self.range("step", start, end, domain="autonvtx", pid=pid, payload=number, kind=60)
+
+    def mark(self, name, at, payload=None, domain="autonvtx", pid=7):
+        self.range(name, at, None, domain=domain, pid=pid, payload=payload, kind=34)
+
+    def name_thread(self, thread, name, pid=7):
+        self.rows["ThreadNames"].append((_global_id(pid, thread), self._string(name)))
+
+    def kernel(self, launch, start, end, name="gemm", pid=7, thread=7, device=0):
+        """With no name, a copy. With no launch, one from before the capture."""
+        correlation = self._id(("launch", pid), object())
+        if launch is not None:
+            call = (ns(launch), ns(launch) + 1, _global_id(pid, thread), correlation)
+            self.rows["CUPTI_ACTIVITY_KIND_RUNTIME"].append(call)
+        operation = (ns(start), ns(end), device, correlation, _global_id(pid, 0))
+        if name:
+            self.rows["CUPTI_ACTIVITY_KIND_KERNEL"].append((*operation, self._string(name)))
+        else:
+            self.rows["CUPTI_ACTIVITY_KIND_MEMCPY"].append(operation)
+
+    def write(self):
+        with closing(sqlite3.connect(self.path)) as database, database:
+            for table, rows in self.rows.items():
+                if rows:
+                    database.execute(f"CREATE TABLE {table} ({_SCHEMA[table]})")
+                    places = ",".join("?" * len(rows[0]))
+                    database.executemany(f"INSERT INTO {table} VALUES ({places})", rows)
+        return self.path
+
+
+def _global_id(pid, thread):
+    return 1 << 48 | pid << 24 | thread

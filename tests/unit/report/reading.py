@@ -1,0 +1,34 @@
+"""Runs `autonvtx report` in this process and parses what it writes."""
+
+import csv
+import io
+import json
+from contextlib import redirect_stdout
+
+from autonvtx.commands.main import main
+
+
+def command(*words, status=0):
+    with redirect_stdout(io.StringIO()) as out:
+        assert main([str(word) for word in words]) == status
+    return out.getvalue()
+
+
+def report(path, kind="text"):
+    return command("report", path, "--format", kind)
+
+
+def document(path):
+    return json.loads(report(path, "json"))
+
+
+def rows(path):
+    return list(csv.DictReader(io.StringIO(report(path, "csv"))))
+
+
+def in_ms(times):
+    return {name: round(time / 1e6, 3) for name, time in times.items() if time}
+
+
+def ranges_in_ms(path, key):
+    return in_ms({entry["name"]: entry[key] for entry in document(path)["ranges"]})
