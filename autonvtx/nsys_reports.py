@@ -7,36 +7,53 @@ each of those holds.
 from __future__ import annotations
 
 import glob
-import itertools
 import os
 import re
 from collections import defaultdict
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from autonvtx.plan import Plan
-from autonvtx.run_folder import layout, owners
-from autonvtx.run_folder.reader import Event, read_process
+from autonvtx.run_folder import layout, report_names
+from autonvtx.run_folder.reader import read_process
+from autonvtx.run_folder.spans import spans_of
 
-# Set for the job to the name of nsys's output, and repeated in its `capture` events.
-OUTPUT_VARIABLE = "PYTHON_AUTONVTX_NSYS_OUTPUT"
 _REPORT_SUFFIXES = (".nsys-rep", ".qdstrm")
 
 
+@dataclass
+class Contents:
+    steps: list[int] = field(default_factory=list)
+    titles: list[str] = field(default_factory=list)
+
+
 def output_path(plan: Plan) -> str:
-    """Where this process's nsys writes, with no suffix. No other process has the same."""
-    name = f"{owners.host().partition('.')[0]}-{os.getpid()}-{os.urandom(2).hex()}"
+    """Where a new nsys is to write, with no suffix. Set `NSYS_OUTPUT_VARIABLE` to its name."""
+    name = f"{report_names.short_host()}-{os.getpid()}-{os.urandom(2).hex()}"
     return os.path.join(str(plan.settings.out), layout.REPORTS, name)
 
 
-def expected_count(plan: Plan, output: str, trigger: str) -> int:
-    if plan.settings.windows is None or trigger == "none":
-        return 1
-    return len(_captures(plan, output, None))
+def captures_of(plan: Plan, output: str) -> dict[str, dict[int, Contents]]:
+    """By trigger and then by number, what the job asked the nsys with this `output` to capture."""
+    captures: dict[str, dict[int, Contents]] = defaultdict(lambda: defaultdict(Contents))
+    folder = Path(str(plan.settings.out), layout.PROCESSES)
+    for log in map(read_process, folder.glob(f"*{layout.EVENTS_SUFFIX}")):
+        spans = spans_of(log)
+        for event in log.all("capture"):
+            if event.get("output") != os.path.basename(output):
+                continue
+            contents = captures[event["trigger"]][event["number"]]
+            contents.steps.append(event["step"])
+            begun = [span for span in spans if span.opened_ns <= event["clock_ns"]]
+            if event["title"] is not None:
+                contents.titles.append(event["title"])
+            elif begun and begun[-1].last is not None:
+                contents.steps.append(begun[-1].last)
+    return captures
 
 
-def name_reports(plan: Plan, output: str, trigger: str) -> list[Path]:
+def name_reports(output: str, captures: dict[int, Contents]) -> list[Path]:
     """Renames what nsys has written, exports too, to such as `node7-steps-10-12.nsys-rep`."""
-    captures = _captures(plan, output, trigger)
     by_number: dict[int, dict[Path, str]] = defaultdict(dict)
     for path in map(Path, glob.glob(f"{glob.escape(output)}.*")):
         match = re.fullmatch(r"(?:\.(\d+))?(\..+)", path.name[len(os.path.basename(output)) :])
@@ -44,7 +61,9 @@ def name_reports(plan: Plan, output: str, trigger: str) -> list[Path]:
             by_number[int(match[1] or 1)][path] = match[2]
     reports = []
     for number, files in sorted(by_number.items()):
-        stem = free_stem(Path(output).parent, report_name(captures.get(number, [])))
+        contents = captures.get(number, Contents())
+        name = report_names.report_name(contents.steps, contents.titles[:1])
+        stem = report_names.free_stem(Path(output).parent, name)
         for path, suffix in files.items():
             try:
                 path = path.rename(f"{stem}{suffix}")
@@ -53,39 +72,3 @@ def name_reports(plan: Plan, output: str, trigger: str) -> list[Path]:
             if suffix in _REPORT_SUFFIXES:
                 reports.append(path)
     return reports
-
-
-def report_name(events: list[Event]) -> str:
-    steps = [e["step"] for e in events if isinstance(e.get("step"), int)]
-    name = owners.host().partition(".")[0]
-    if steps:
-        first, last = min(steps), max(steps)
-        name += f"-step-{first}" if first == last else f"-steps-{first}-{last}"
-    for title in sorted({str(event["title"]) for event in events if event.get("title")})[:1]:
-        name += "-" + re.sub(r"[^\w-]+", "_", title)[:80]
-    return name
-
-
-def free_stem(reports: Path, name: str) -> Path:
-    """A path with no suffix that no other process of the run, on any host, is given."""
-    for copy in itertools.count(1):
-        stem = reports / (name if copy == 1 else f"{name}_{copy}")
-        try:
-            (reports.parent / layout.CONTROL / f"name-{stem.name}").touch(exist_ok=False)
-        except FileExistsError:
-            continue
-        except OSError:
-            if glob.glob(f"{glob.escape(str(stem))}.*"):
-                continue
-        return stem
-    raise AssertionError
-
-
-def _captures(plan: Plan, output: str, trigger: str | None) -> dict[int, list[Event]]:
-    captures = defaultdict(list)
-    folder = Path(str(plan.settings.out), layout.PROCESSES)
-    for path in folder.glob(f"*{layout.EVENTS_SUFFIX}"):
-        for event in read_process(path).all("capture"):
-            if event.get("output") == os.path.basename(output):
-                captures[event.get("number", 0)].append(event)
-    return captures

@@ -11,11 +11,11 @@ from autonvtx.account import processes as about
 from autonvtx.account import wording
 from autonvtx.account.processes import Finding, Process
 from autonvtx.account.rules import rule_findings
-from autonvtx.account.windows import window_findings
+from autonvtx.account.windows import setting_findings, window_findings
 from autonvtx.errors import UsageError
 from autonvtx.messages import say
 from autonvtx.plan import Plan
-from autonvtx.run_folder import claim, layout, owners
+from autonvtx.run_folder import claim, layout, owners, requests
 from autonvtx.run_folder.reader import Run, read_run
 
 _REPORT_SUFFIXES = (".nsys-rep", ".qdstrm", ".json")
@@ -78,7 +78,8 @@ def _account(run: Run, plan: Plan, more: Sequence[Finding]) -> Account:
     findings = [
         *about.overview(processes),
         *about.absentees(plan, processes),
-        *window_findings(plan, processes),
+        *window_findings(plan, requests.read(str(run.folder)) if run.manifest else (), processes),
+        *setting_findings(plan, processes),
         *rule_findings(plan, processes),
         *about.unseen_ranges(processes),
         *about.notes(processes),

@@ -113,14 +113,9 @@ def absentees(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]:
         had = wording.ranks(ranks) if ranks else "no ranks"
         yield Finding(f"{wording.ranks(missing)} asked for but never seen; the job had {had}", True)
     for pattern in plan.settings.roles or ():
-        taken = any(fnmatchcase(role, pattern) for role in roles)
-        if not taken and not any(_is_part_of(pattern, role) for role in roles):
+        if not any(fnmatchcase(role, pattern) for role in roles):
             had = wording.listed(roles) or "no roles"
             yield Finding(f"role {pattern} asked for but never seen; the job had {had}", True)
-
-
-def _is_part_of(pattern: str, role: str) -> bool:
-    return any(fnmatchcase(part, pattern) for part in role.replace("+", ",").split(","))
 
 
 def unseen_ranges(processes: Sequence[Process]) -> Iterator[Finding]:

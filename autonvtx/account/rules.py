@@ -15,6 +15,7 @@ def rule_findings(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]
         return {event.get("selector"): event.get("reason") for event in events}
 
     matched, unmatched, called, fired = map(seen, ("matched", "unmatched", "called", "fired"))
+    skipped = seen("skipped")
     counted = any(process.counts_steps for process in processes)
     findings = []
     for number, selector in enumerate(plan.selectors()):
@@ -24,7 +25,9 @@ def rule_findings(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]
         name = f"{'rule' if is_rule else 'step rule'} {selector.target}"
         if selector.origin:
             name += f" ({wording.path(selector.origin)})"
-        if number not in matched:
+        if number in skipped and number not in matched:
+            findings.append(Finding(f"{name} was skipped: it requires {selector.requires}"))
+        elif number not in matched:
             reason = unmatched.get(number) or "no process imported its module"
             findings.append(Finding(f"{name} never matched: {reason}", failure=True))
         elif is_rule and number in called:

@@ -17,7 +17,9 @@ _NO_STEPS = (
 )
 
 
-def window_findings(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]:
+def window_findings(
+    plan: Plan, requested: Sequence[Window], processes: Sequence[Process]
+) -> Iterator[Finding]:
     if plan.settings.windows is None:
         return
     opened: dict[str, list[tuple[Process, Span]]] = defaultdict(list)
@@ -25,7 +27,7 @@ def window_findings(plan: Plan, processes: Sequence[Process]) -> Iterator[Findin
         for span in spans_of(process.log) if not process.is_helper else ():
             for spec in span.windows:
                 opened[spec].append((process, span))
-    asked = {str(window): window for window in plan.settings.windows}
+    asked = {str(window): window for window in (*plan.settings.windows, *requested)}
     findings = [
         _outcome(spec, asked.get(spec), opened[spec], processes)
         if spec in opened
@@ -35,6 +37,29 @@ def window_findings(plan: Plan, processes: Sequence[Process]) -> Iterator[Findin
     if not findings:
         findings.append(Finding("no window opened: `autonvtx capture` never asked for one", True))
     yield from at_most(findings, "windows")
+    cut_off = [
+        process
+        for spans in opened.values()
+        for process, span in spans
+        if process.tool == "torch" and span.closed_ns is None and not process.is_running
+    ]
+    if cut_off:
+        text = "died inside a window, before torch.profiler could write its trace"
+        yield Finding(f"{who(cut_off)} {text}; --tool nsys and record survive that", failure=True)
+
+
+def setting_findings(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]:
+    """Settings that had no effect."""
+    settings, tools = plan.settings, {process.tool for process in processes}
+    if settings.windows is None and settings.tool == "torch":
+        text = (
+            "--tool torch starts no profiler without --steps, so only the job's own saw the ranges"
+        )
+        yield Finding(f"{text}; --steps 1- captures every step")
+    if settings.shapes and settings.windows is None:
+        yield Finding("--shapes was left out: it works only inside the windows of --steps")
+    elif settings.shapes and tools and tools <= {"record", "accelerator"}:
+        yield Finding("--shapes was left out: it needs nsys and CUDA, or --tool torch")
 
 
 def _outcome(

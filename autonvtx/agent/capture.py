@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic_ns
 from typing import Any
 
 from autonvtx.agent.identity import Identity
 from autonvtx.agent.journal import Journal
+from autonvtx.agent.requests import Requests
 from autonvtx.agent.schedule import Change, Schedule, Step
-from autonvtx.agent.sites import Switchboard
-from autonvtx.agent.tools.base import Tool
+from autonvtx.agent.sites import Site, Switchboard
+from autonvtx.agent.tools.base import Stretch, Tool
 from autonvtx.plan import Settings
 from autonvtx.run_folder.layout import NO_STEP, Progress
 
@@ -33,25 +37,37 @@ class Capture:
         self._identified = False
         self._in_step_range = False
         self._finished_inside = 0
+        self._requests = Requests(journal, manual=settings.windows == ())
+        self._windows: tuple[str, ...] = ()
+        self._enrolled = self._running = self._has_run = self._ending = False
+        # For a worker to set. With `--discrete` the tool then runs for each outermost call.
+        self.discrete = False
+        self.waits_for_peers = True
+        self._discrete_asked = settings.discrete
+        self._open_calls = 0
+        self._lock = threading.RLock()
 
     def step_begins(self, step: Step) -> None:
         selected = self._identity.refresh()
         if self.schedule is None:
             self._board.set_emitting(selected)
         else:
+            if self._drives_profiler:
+                self._prepare(selected)
+            for window in self._requests.news(step):
+                self.schedule.add(window)
             self._apply(self.schedule.step_begins(step), step.number)
-        if self._board.emitting:
-            if not self._identified:
-                self._identified = True
-                self._ask(self._tool.identify, self._identity.rank, self._identity.role)
-            self._in_step_range = self._ask(self._tool.begin_step, step.number)
+            if step.ordinal == 1 and self._running and self._tool.awaits_device():
+                self._board.watch(self._await_device)
+        if self._board.emitting and not (self._capturing and self._by_call):
+            self._begin_step_range(step.number)
         self._publish(self.progress._replace(current=step.number, current_start_ns=monotonic_ns()))
+        self._requests.show_progress()
 
     def step_ends(self, step: Step, finished: bool, counts: bool = True) -> None:
         """A step that does not count, such as one begun under a wrong number, closes no window."""
-        if self._in_step_range:
-            self._in_step_range = False
-            self._ask(self._tool.end_step, step.number, finished)
+        self._board.unwatch(self._await_device)
+        self._end_step_range(step.number, finished)
         count, first, last, *_ = self.progress
         if finished:
             count, first, last = count + 1, first if count else step.number, step.number
@@ -61,15 +77,67 @@ class Capture:
             self._apply(self.schedule.step_ends(step), step.number)
         self._publish(self.progress)
 
+    def call_begins(self, name: str) -> None:
+        """A worker's call. Calls that overlap, on any threads, share the first one's capture."""
+        with self._lock:
+            self._open_calls += 1
+            if self._capturing and self._by_call and not self._running:
+                self._start(self.progress.current, name)
+                self._begin_step_range(self.progress.current)
+
+    def call_ends(self) -> None:
+        with self._lock:
+            self._open_calls -= 1
+            if self._by_call and self._running and not self._open_calls:
+                self._end_step_range(self.progress.current, finished=True)
+                self._stop()
+
     def job_ends(self) -> None:
+        self._ending = True
         if self.schedule and self.schedule.is_open:
             self._apply(self.schedule.job_ends(), NO_STEP)
             self._publish(self.progress)
+        if self._enrolled:
+            self._ask(self._tool.retire)
+
+    @property
+    def _by_call(self) -> bool:
+        return self.discrete and self._discrete_asked and self._tool.has_reports
+
+    def _prepare(self, selected: bool) -> None:
+        """Tells the tool's peers of this process, and gives the tool its turn."""
+        if selected != self._enrolled:
+            self._enrolled = selected
+            if selected:
+                self._ask(self._tool.enrol, self._identity.rank, ())
+            else:
+                self._ask(self._tool.retire)
+        if self._has_run:
+            with self._lock:
+                self._ask(self._tool.poll)
+
+    def _await_device(self, site: Site) -> None:
+        if not self._tool.awaits_device():
+            self._board.unwatch(self._await_device)
+            self._ask(self._tool.poll)
+
+    def _begin_step_range(self, number: int) -> None:
+        if not self._identified:
+            self._identified = True
+            self._ask(self._tool.identify, self._identity.rank, self._identity.role)
+        self._in_step_range = self._ask(self._tool.begin_step, number)
+
+    def _end_step_range(self, number: int, finished: bool) -> None:
+        if self._in_step_range:
+            self._in_step_range = False
+            self._ask(self._tool.end_step, number, finished)
 
     def _apply(self, changes: list[Change], number: int) -> None:
         for change in changes:
             if change.state == "past":
                 self._log(change, step=number)
+                if self._enrolled:
+                    self._ask(self._tool.enrol, self._identity.rank, _specs(change))
             elif change.state == "opened" and self._identity.selected:
                 self._open(change, number)
             elif change.state == "closed" and self._capturing:
@@ -77,10 +145,10 @@ class Capture:
 
     def _open(self, change: Change, number: int) -> None:
         self._capturing, self._identified, self._finished_inside = True, False, 0
+        self._windows = _specs(change)
         self._log(change, step=number)
-        if self._drives_profiler:
-            self._ask(self._tool.drain)
-            self._ask(self._tool.start)
+        if not self._by_call:
+            self._start(number)
         self._board.set_emitting(True)
 
     def _close(self, change: Change) -> None:
@@ -88,13 +156,32 @@ class Capture:
         self._board.set_emitting(False)
         last = self.progress.last if self._finished_inside else None
         self._log(change, step=last, finished=self._finished_inside)
-        if self._drives_profiler:
-            self._ask(self._tool.drain)
-            self._ask(self._tool.stop)
+        self._windows = _specs(change)
+        self._stop()
+        if self._by_call and self._enrolled:
+            self._ask(self._tool.enrol, self._identity.rank, self._windows)
+
+    def _start(self, number: int, title: str | None = None) -> None:
+        with self._lock:
+            if self._drives_profiler:
+                self._running, self._has_run, self._identified = True, True, False
+                self._tool.stretch = Stretch(self._windows, number, title, self.waits_for_peers)
+                self._ask(self._tool.drain)
+                self._ask(self._tool.start)
+
+    def _stop(self) -> None:
+        with self._lock:
+            if self._running:
+                self._running = False
+                stretch = replace(self._tool.stretch, windows=self._windows, is_final=self._ending)
+                self._tool.stretch = stretch
+                # After a crash the device may be stuck in a collective whose peer has died.
+                if not (self._ending and hasattr(sys, "last_value")):
+                    self._ask(self._tool.drain)
+                self._ask(self._tool.stop)
 
     def _log(self, change: Change, **fields: Any) -> None:
-        windows = [str(window) for window in change.windows]
-        self._journal.event("window", state=change.state, windows=windows, **fields)
+        self._journal.event("window", state=change.state, windows=_specs(change), **fields)
 
     def _publish(self, progress: Progress) -> None:
         self.progress = progress._replace(emitting=self._board.emitting)
@@ -107,3 +194,7 @@ class Capture:
             self._journal.error(f"driving the profiler ({action.__name__})", error)
             return False
         return True
+
+
+def _specs(change: Change) -> tuple[str, ...]:
+    return tuple(str(window) for window in change.windows)

@@ -28,7 +28,7 @@ from autonvtx.launch.relay import Relay
 from autonvtx.messages import say
 from autonvtx.nsys_program import find_nsys
 from autonvtx.plan import Plan
-from autonvtx.run_folder import layout
+from autonvtx.run_folder import layout, report_names
 
 _QUIET_SECONDS = 5
 
@@ -53,7 +53,7 @@ class NsysJob:
         """Returns the job's status once its reports are in the folder."""
         output = nsys_reports.output_path(plan)
         environment = job_environment(plan)
-        environment[nsys_reports.OUTPUT_VARIABLE] = os.path.basename(output)
+        environment[report_names.NSYS_OUTPUT_VARIABLE] = os.path.basename(output)
         trigger = self._trigger or nsys_command.NVTX_TRIGGER
         profile = nsys_command.profile_command(
             self._nsys, plan.settings, output, trigger=trigger, extra=self._extra
@@ -71,7 +71,10 @@ class NsysJob:
             process.let_go_of_streams()
             status = relay.until(_status_reader(news), job)
             _wait_for_reports(nsys)
-            self._collect(plan, output, trigger, log)
+            try:
+                self._collect(plan, output, trigger, log)
+            except Exception as error:  # The job's status must get out whatever its folder holds.
+                self.findings.append(Finding(f"cannot name nsys's reports: {error!r}", True))
         return status
 
     def _start(
@@ -98,7 +101,8 @@ class NsysJob:
         return nsys, news
 
     def _collect(self, plan: Plan, output: str, trigger: str, log: IO[bytes]) -> None:
-        reports = nsys_reports.name_reports(plan, output, trigger)
+        captures = nsys_reports.captures_of(plan, output)
+        reports = nsys_reports.name_reports(output, captures.get(trigger, {}))
         log.seek(0)
         written = map(os.fsdecode, re.findall(rb"^\s+(/.*\.nsys-rep)$", log.read(), re.MULTILINE))
         strays = [p for p in written if not p.startswith(output) and os.path.exists(p)]
@@ -107,8 +111,13 @@ class NsysJob:
         if any(path.suffix == ".qdstrm" for path in reports):
             hint = "convert each .qdstrm with the QdstrmImporter of the same Nsight Systems version"
             self.findings.append(Finding(f"nsys could not finish its report; {hint}"))
-        expected = nsys_reports.expected_count(plan, output, trigger)
-        if len(reports) + len(strays) < expected:
+        whole_run = plan.settings.windows is None or trigger == "none"
+        expected = 1 if whole_run else len(captures.get(trigger, ()))
+        if captures and not expected:
+            other = f"--nsys-args='--capture-range={next(iter(captures))}'"
+            text = f"nsys waited for the trigger {trigger}, which the job could not give"
+            self.findings.append(Finding(f"{text}; use {other}", failure=True))
+        elif len(reports) + len(strays) < expected:
             got = wording.counted(len(reports) + len(strays), "report")
             text = f"nsys wrote {got} for {wording.counted(expected, 'capture')}"
             self.findings.append(Finding(f"{text}: {_last_words(log)}", failure=True))
@@ -131,7 +140,8 @@ def has_nvtx_domains() -> bool:
     spec = importlib.util.find_spec("nvtx")  # Importing it would import numpy.
     if os.environ.get("NVTX_DISABLE") or spec is None or spec.origin is None:
         return False
-    return b"get_domain" in Path(spec.origin).read_bytes()
+    sources = Path(spec.origin).parent.glob("nvtx.py")
+    return any(b"get_event_attributes" in source.read_bytes() for source in sources)
 
 
 def _shares_interpreter(program: str) -> bool:

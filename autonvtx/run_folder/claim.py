@@ -16,7 +16,7 @@ from typing import Any
 from autonvtx import __version__
 from autonvtx.messages import say
 from autonvtx.plan import Plan
-from autonvtx.run_folder import layout, owners
+from autonvtx.run_folder import layout, owners, requests
 from autonvtx.run_folder.owners import Owner
 
 DEFAULT_PARENT = "autonvtx-runs"
@@ -51,6 +51,7 @@ def ensure_folder(plan: Plan, command: Sequence[str]) -> None:
             raise FileExistsError(errno.EEXIST, TAKEN, folder)
     for name in (layout.CONTROL, layout.PROCESSES, layout.REPORTS):
         os.makedirs(os.path.join(folder, name), exist_ok=True)
+    requests.create(folder)
     owners.join(folder, plan.run_id)
 
 
@@ -58,7 +59,10 @@ def give_up_folder(plan: Plan) -> None:
     """Frees the folder of a job that never started, unless another node has joined."""
     folder = str(plan.settings.out)
     owners.withdraw(folder, plan.run_id)
+    if owners.roll_call(folder):
+        return
     try:
+        os.unlink(requests.path_in(folder))
         for name in (layout.CONTROL, layout.PROCESSES, layout.REPORTS):
             os.rmdir(os.path.join(folder, name))
         os.unlink(os.path.join(folder, layout.MANIFEST))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,22 @@ class Label:
     payload: str | None = None  # "int" or "float"
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """What lies between one start of a tool and its stop."""
+
+    windows: tuple[str, ...] = ()
+    first: int = 0  # the step under way at the start
+    title: str | None = None  # with `--discrete`, the worker call
+    waits_for_peers: bool = True
+    is_final: bool = False  # The process is ending.
+
+    @property
+    def keys(self) -> list[str]:
+        """The same in every process that captures the same thing."""
+        return list(self.windows) if self.title is None else [f"{self.first} {self.title}"]
+
+
 STEP = Label(OWN_DOMAIN, None, STEP_RANGE, 0x808080, overlaps=True, payload="int")
 
 # `begin()`, or `begin(payload)` if the label has one, returns the token for `end(token)`. These run
@@ -30,6 +46,9 @@ Pair = tuple[Callable[..., Any], Callable[[Any], object]]
 
 class Tool(ABC):
     """Made as the agent loads, so a tool imports its library only once it is used."""
+
+    has_reports = False  # Each start and stop makes a profiler's report.
+    stretch = Stretch()  # set before `start`, and again before `stop`
 
     @abstractmethod
     def pair(self, label: Label) -> Pair: ...
@@ -47,14 +66,27 @@ class Tool(ABC):
     def identify(self, rank: int | None, role: str | None) -> None:  # noqa: B027
         """Called before the first step of each capture, for reports that have no run folder."""
 
+    def enrol(self, rank: int | None, done: Sequence[str]) -> None:  # noqa: B027
+        """This process is selected and counts steps, but will not enter the windows `done`."""
+
     def start(self) -> None:  # noqa: B027
         """A window opens."""
+
+    def awaits_device(self) -> bool:
+        """Whether `start` found no device, and one may come. `poll` then finishes the start."""
+        return False
+
+    def poll(self) -> None:  # noqa: B027
+        """Called as steps begin, once the tool has been started: a turn for what had to wait."""
 
     def drain(self) -> None:  # noqa: B027
         """Waits for the device's queued work, before a window opens or closes."""
 
     def stop(self) -> None:  # noqa: B027
         """A window closes."""
+
+    def retire(self) -> None:  # noqa: B027
+        """A process that has enrolled will enter no more windows."""
 
     def abandon(self) -> None:  # noqa: B027
         """This is a forked child, and the tool belongs to its parent."""

@@ -27,6 +27,14 @@ def make_tool(name: str, settings: Settings, journal: Journal) -> Tool:
         from autonvtx.agent.tools.recorder import Recorder
 
         return Recorder(journal, settings.record_limit_mb)
-    from autonvtx.agent.tools.nvtx_ranges import NvtxTool
+    if name == "torch":
+        from autonvtx.agent.tools.torch_profiler import TorchProfilerTool
 
-    return NvtxTool()
+        return TorchProfilerTool(journal, settings.shapes, attached_profiler() is not None)
+    if name == "accelerator":
+        from autonvtx.agent.tools.accelerator import AcceleratorTool
+
+        return AcceleratorTool(journal)
+    from autonvtx.agent.tools.nvtx_tool import NvtxTool
+
+    return NvtxTool(journal, settings.shapes)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from typing import Any
 
 from autonvtx.agent import libraries
-from autonvtx.agent.tools import cuda
 from autonvtx.agent.tools.base import STEP, Label, Pair, Tool
-from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN, UNFINISHED_STEP
+from autonvtx.plan import OWN_DOMAIN, UNFINISHED_STEP
 
 _OPAQUE = 0xFF000000
 _DEFAULT_COLOR = 0x76B900
@@ -27,10 +27,22 @@ def load_nvtx() -> Any:
         del sys.modules["numpy"]
 
 
-class NvtxTool(Tool):
+def why_no_domains() -> str | None:
+    if os.environ.get("NVTX_DISABLE"):
+        return "NVTX_DISABLE switches the nvtx package off"
+    try:
+        nvtx = load_nvtx()
+    except Exception:
+        return f"{sys.executable} has no nvtx package"
+    domain = nvtx.get_domain(OWN_DOMAIN) if hasattr(nvtx, "get_domain") else None
+    if not hasattr(domain, "get_event_attributes"):
+        return "the nvtx package is too old for domains"
+    return None
+
+
+class DomainRanges(Tool):
     def __init__(self) -> None:
         self._step: Any = None
-        self._capture: Any = None
 
     def pair(self, label: Label) -> Pair:
         domain = load_nvtx().get_domain(label.domain)
@@ -62,18 +74,6 @@ class NvtxTool(Tool):
             self._mark("rank", rank)
         if role is not None:
             self._mark(f"role {role}")
-
-    def start(self) -> None:
-        begin, end = self.pair(Label(OWN_DOMAIN, None, CAPTURE_RANGE, overlaps=True))
-        cuda.start_profiler()
-        self._capture = functools.partial(end, begin())
-
-    def drain(self) -> None:
-        cuda.synchronize()
-
-    def stop(self) -> None:
-        self._capture()
-        cuda.stop_profiler()
 
     def _mark(self, message: str, payload: int | None = None) -> None:
         domain = load_nvtx().get_domain(OWN_DOMAIN)

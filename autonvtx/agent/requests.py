@@ -1,0 +1,41 @@
+"""Picks up the windows that `autonvtx capture` asks for."""
+
+from __future__ import annotations
+
+import os
+from time import monotonic
+
+from autonvtx.agent.journal import Journal
+from autonvtx.agent.schedule import Step
+from autonvtx.plan import Window
+from autonvtx.run_folder import layout, requests
+
+
+class Requests:
+    def __init__(self, journal: Journal, manual: bool) -> None:
+        self._journal, self._manual = journal, manual
+        self._next_look = 0.0
+        self._known = 0
+        self._looked = False
+
+    def news(self, step: Step) -> list[Window]:
+        """For the start of each step. Most calls only read the clock."""
+        if (now := monotonic()) < self._next_look:
+            return []
+        self._next_look, self._looked = now + requests.POLL_SECONDS, True
+        asked = requests.read(self._journal.folder)[self._known :]
+        self._known += len(asked)
+        for window in asked if step.ordinal > 1 else ():
+            if step.position(window) > window.first:
+                text = f"the request for steps {window} reached some processes late"
+                self._journal.note("request", text, failure=True)
+        return [window for window in asked if step.position(window) <= (window.last or 0)]
+
+    def show_progress(self) -> None:
+        """On a network file system, other hosts see a write only once the file has been closed."""
+        if self._looked and self._manual:
+            self._looked = False
+            try:
+                os.close(os.open(self._journal.stem + layout.PROGRESS_SUFFIX, os.O_WRONLY))
+            except OSError:
+                pass

@@ -1,0 +1,31 @@
+"""`autonvtx capture RUN --next N`: makes a running job capture its next steps."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+from pathlib import Path
+
+from autonvtx.account import wording
+from autonvtx.errors import UsageError
+from autonvtx.launch.asking import ask_for_steps
+from autonvtx.messages import say
+
+_MOST_STEPS = 10**9
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="the running job's folder")
+    parser.add_argument(
+        "--next", type=int, default=1, metavar="N", help="how many steps (default: 1)"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if not 1 <= arguments.next <= _MOST_STEPS:
+        raise UsageError(f"--next takes a number of steps from 1 to {_MOST_STEPS:,}")
+    window = ask_for_steps(arguments.run, arguments.next)
+    steps = wording.steps(window.first, window.last or window.first)
+    say(f"the job will capture {steps}{' of this launch' if window.relative else ''}")
+    say(f"after that: autonvtx report {shlex.quote(wording.path(arguments.run))}")
+    return 0

@@ -1,0 +1,75 @@
+"""Chooses, for `autonvtx capture`, steps that every rank of a running job can still begin with."""
+
+from __future__ import annotations
+
+import math
+import time
+from pathlib import Path
+
+from autonvtx import nsys_command
+from autonvtx.account import wording
+from autonvtx.account.processes import processes_of
+from autonvtx.errors import UsageError
+from autonvtx.plan import Plan, Window
+from autonvtx.run_folder import layout, owners, requests
+from autonvtx.run_folder.layout import Progress
+from autonvtx.run_folder.reader import read_progress, read_run
+
+_WATCHING_SECONDS = 0.3
+# Time for progress to reach us and for the request to reach every rank, with room to spare.
+_NOTICE_SECONDS = 4 * requests.POLL_SECONDS
+
+
+def ask_for_steps(folder: Path, count: int) -> Window:
+    run = read_run(folder)
+    try:
+        settings = Plan.from_json(run.manifest["plan"]).settings
+    except (KeyError, TypeError):
+        raise UsageError(f"{folder} was written by another version of autonvtx") from None
+    running = owners.still_running(str(folder))
+    if not running:
+        raise UsageError(f"the job of {folder} has ended")
+    if settings.windows is None:
+        raise UsageError("this job emits all its steps already; next time use --steps manual")
+    if settings.tool == "nsys" and nsys_command.captures_once(settings):
+        raise UsageError("this job's nsys takes its one window only; next time use --steps manual")
+    paths = [
+        process.log.events_path.with_suffix(layout.PROGRESS_SUFFIX)
+        for process in processes_of(run, running)
+        if process.is_running and not process.is_helper
+    ]
+    began = time.monotonic()
+    before = [read_progress(path) for path in paths]
+    time.sleep(_WATCHING_SECONDS)
+    now = [read_progress(path) for path in paths]
+    seconds = time.monotonic() - began
+    advance = max((b.finished - a.finished for a, b in zip(before, now, strict=True)), default=0)
+    notice = math.ceil(advance / seconds * (_NOTICE_SECONDS + seconds - _WATCHING_SECONDS))
+    window = next_window(now, requests.read(str(folder)), count, notice)
+    try:
+        requests.add(str(folder), window)
+    except OSError as error:
+        where = wording.path(requests.path_in(str(folder)))
+        raise UsageError(
+            f"cannot write {where}: {error.strerror}; ask as the job's owner"
+        ) from None
+    return window
+
+
+def next_window(progress: list[Progress], earlier: list[Window], count: int, notice: int) -> Window:
+    """`count` steps, leaving out `notice` steps and at least one after those under way."""
+    # Before its first step ends, a job may yet resume from any number.
+    relative = not any(each.finished for each in progress)
+    stride, reached = 1, 1
+    if not relative:
+        ahead = max((p for p in progress if p.finished), key=lambda p: max(p.last, p.current))
+        stride, reached = _stride(ahead), max(ahead.last, ahead.current)
+    queued = [window.last or 0 for window in earlier if window.relative == relative]
+    first = max([reached + max(notice, 1) * stride, *queued]) + stride
+    return Window(first, first + (count - 1) * stride, relative)
+
+
+def _stride(progress: Progress) -> int:
+    """How far one step moves the counter, as with Lightning and two optimizers."""
+    stride, rest = divmod(progress.last - progress.first, max(progress.finished - 1, 1))
+    return stride if stride > 0 and not rest else 1
