@@ -82,6 +82,7 @@ def _account(run: Run, plan: Plan, more: Sequence[Finding]) -> Account:
         *setting_findings(plan, processes),
         *rule_findings(plan, processes),
         *about.unseen_ranges(processes),
+        *about.unfetched_records(processes),
         *about.notes(processes),
         *more,
     ]

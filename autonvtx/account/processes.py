@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -65,11 +66,20 @@ def processes_of(run: Run, others: Sequence[owners.Owner]) -> list[Process]:
 
 
 def who(processes: Sequence[Process]) -> str:
-    """Such as `ranks 0-3`, or `2 processes` where they have none."""
+    """Such as `ranks 0-3`, `controller, actor rank 0`, or `2 processes` where they have neither."""
+    by_role: dict[str, list[Process]] = defaultdict(list)
+    for process in processes:
+        by_role[process.role or ""].append(process)
+    return wording.listed([_group(role, by_role[role]) for role in sorted(by_role)])
+
+
+def _group(role: str, processes: Sequence[Process]) -> str:
     ranks = [process.rank for process in processes if process.rank is not None]
     if len(set(ranks)) == len(processes):
-        return wording.ranks(ranks)
-    count = wording.counted(len(processes), "process")
+        return f"{role} {wording.ranks(ranks)}".lstrip()
+    if role and len(processes) == 1:
+        return role
+    count = wording.counted(len(processes), f"{role} process".lstrip())
     return f"{count} ({wording.ranks(ranks)})" if ranks else count
 
 
@@ -113,7 +123,10 @@ def absentees(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]:
         had = wording.ranks(ranks) if ranks else "no ranks"
         yield Finding(f"{wording.ranks(missing)} asked for but never seen; the job had {had}", True)
     for pattern in plan.settings.roles or ():
-        if not any(fnmatchcase(role, pattern) for role in roles):
+        names = (
+            name for role in roles for name in (role, *role.split("+"), *re.split("[+_]", role))
+        )
+        if not any(fnmatchcase(name, pattern) for name in names):
             had = wording.listed(roles) or "no roles"
             yield Finding(f"role {pattern} asked for but never seen; the job had {had}", True)
 
@@ -137,6 +150,14 @@ def unseen_ranges(processes: Sequence[Process]) -> Iterator[Finding]:
             f"rules fired in {wording.counted(len(forked), 'forked process')}, which nsys does not "
             "trace; start them with `spawn`, or use --tool record"
         )
+
+
+def unfetched_records(processes: Sequence[Process]) -> Iterator[Finding]:
+    for process in processes:
+        event = process.log.latest("elsewhere")
+        if event.get("state") == "waiting" and not process.is_running:
+            where = f"they are in {event.get('folder')} on each node"
+            yield Finding(f"the workers' records were not fetched; {where}", failure=True)
 
 
 def notes(processes: Sequence[Process]) -> Iterator[Finding]:

@@ -86,7 +86,7 @@ def _outcome(
     ended_early = all(process.log.progress.last <= last for process in took_part.values())
     if window and window.last and last - first < window.last - window.first and ended_early:
         text += "" if running else "; the job went no further"
-    ranks = {process.rank for process in took_part.values()}
+    places = {(process.role, process.rank) for process in took_part.values()}
     missed = [
         process
         for process in processes
@@ -94,7 +94,7 @@ def _outcome(
         and process.counts_steps
         and not process.is_running
         and process.rank is not None
-        and process.rank not in ranks
+        and (process.role, process.rank) not in places
     ]
     return Finding(f"{text}, but nothing on {who(missed)}", True) if missed else Finding(text)
 

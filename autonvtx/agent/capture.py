@@ -43,6 +43,7 @@ class Capture:
         # For a worker to set. With `--discrete` the tool then runs for each outermost call.
         self.discrete = False
         self.waits_for_peers = True
+        self.takes_requests = True
         self._discrete_asked = settings.discrete
         self._open_calls = 0
         self._lock = threading.RLock()
@@ -54,7 +55,7 @@ class Capture:
         else:
             if self._drives_profiler:
                 self._prepare(selected)
-            for window in self._requests.news(step):
+            for window in self._requests.news(step) if self.takes_requests else ():
                 self.schedule.add(window)
             self._apply(self.schedule.step_begins(step), step.number)
             if step.ordinal == 1 and self._running and self._tool.awaits_device():
@@ -93,11 +94,12 @@ class Capture:
                 self._stop()
 
     def job_ends(self) -> None:
-        self._ending = True
+        """Closes any open window. A worker also calls this when its caller's window has closed."""
+        self._ending = not threading.main_thread().is_alive()
         if self.schedule and self.schedule.is_open:
             self._apply(self.schedule.job_ends(), NO_STEP)
             self._publish(self.progress)
-        if self._enrolled:
+        if self._enrolled and self._ending:
             self._ask(self._tool.retire)
 
     @property

@@ -11,7 +11,9 @@ from autonvtx.plan import Settings
 
 def attached_profiler() -> str | None:
     """The session of the NVTX profiler around this process, found without importing nvtx."""
-    if not os.environ.get("NVTX_INJECTION64_PATH"):
+    library = os.environ.get("NVTX_INJECTION64_PATH")
+    # verl switches NVTX off by naming a file that is not there.
+    if not library or (os.sep in library and not os.path.exists(library)):
         return None
     return os.environ.get("NSYS_PROFILING_SESSION_ID") or "unknown"
 
@@ -37,4 +39,4 @@ def make_tool(name: str, settings: Settings, journal: Journal) -> Tool:
         return AcceleratorTool(journal)
     from autonvtx.agent.tools.nvtx_tool import NvtxTool
 
-    return NvtxTool(journal, settings.shapes)
+    return NvtxTool(journal, settings.shapes, attached_profiler() is not None)

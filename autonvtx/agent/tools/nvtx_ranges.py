@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from threading import get_ident
 from typing import Any
 
 from autonvtx.agent import libraries
@@ -15,16 +16,26 @@ _OPAQUE = 0xFF000000
 _DEFAULT_COLOR = 0x76B900
 
 
+class _WithoutNumpy:
+    """An import finder that hides numpy from the thread that made it."""
+
+    def __init__(self) -> None:
+        self._thread = get_ident()
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "numpy" and get_ident() == self._thread:
+            raise ModuleNotFoundError(name)
+
+
 @functools.cache
 def load_nvtx() -> Any:
     """nvtx imports numpy if it can, which would fix the thread count before the job has set it."""
-    if "numpy" in sys.modules:
-        return libraries.load("nvtx")
-    sys.modules["numpy"] = None  # type: ignore[assignment]
+    finder: Any = _WithoutNumpy()
+    sys.meta_path = [finder, *sys.meta_path]  # Another thread may be walking the old list.
     try:
         return libraries.load("nvtx")
     finally:
-        del sys.modules["numpy"]
+        sys.meta_path = [each for each in sys.meta_path if each is not finder]
 
 
 def why_no_domains() -> str | None:
@@ -32,8 +43,10 @@ def why_no_domains() -> str | None:
         return "NVTX_DISABLE switches the nvtx package off"
     try:
         nvtx = load_nvtx()
-    except Exception:
+    except ImportError:
         return f"{sys.executable} has no nvtx package"
+    except Exception as error:
+        return f"the nvtx package failed to load ({error!r})"
     domain = nvtx.get_domain(OWN_DOMAIN) if hasattr(nvtx, "get_domain") else None
     if not hasattr(domain, "get_event_attributes"):
         return "the nvtx package is too old for domains"

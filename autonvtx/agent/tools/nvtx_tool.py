@@ -21,11 +21,11 @@ from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN
 class NvtxTool(Tool):
     has_reports = True
 
-    def __init__(self, journal: Journal, shapes: bool) -> None:
+    def __init__(self, journal: Journal, shapes: bool, profiled: bool) -> None:
         self._journal = journal
         self._shapes = Shapes(journal) if shapes else None
         self._capture: Any = None
-        self._profiled = bool(os.environ.get("NVTX_INJECTION64_PATH"))
+        self._profiled = profiled
 
     @functools.cached_property
     def _ranges(self) -> Tool:

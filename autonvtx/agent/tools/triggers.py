@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Sequence
+from threading import main_thread
 from typing import NamedTuple
 
 from autonvtx.agent.journal import Journal
@@ -117,7 +118,8 @@ class SharedTriggers(Triggers):
 
     def retire(self) -> None:
         self._settle(_LOCK_SECONDS)
-        self._me.gone = True  # A capture that it still holds passes to another process.
+        # A capture that it still holds passes on only if it will never need its trigger again.
+        self._me.gone = not self._held or not main_thread().is_alive()
         self._state.publish(self._me)
 
     def _join(self, trigger: Trigger, stretch: Stretch) -> None:
@@ -181,7 +183,7 @@ class SharedTriggers(Triggers):
         keys = set(self._left.keys)
         if self._left.title is not None or not self._left.waits_for_peers:
             return any(keys & set(peer.inside) for peer in self._others())
-        if any(not keys <= set(peer.done) for peer in self._others()):
+        if any(keys - set(peer.done) or keys & set(peer.inside) for peer in self._others()):
             return True
         unknown = self._expected - {peer.rank for peer in self._state.peers().values()}
         return bool(unknown and unknown & self._state.started_ranks())
