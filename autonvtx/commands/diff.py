@@ -57,7 +57,7 @@ def _gate(comparisons: list[Comparison], limit: float) -> int:
     changes = [
         (f"{each.after.role or ''} {change.name}".lstrip(), change)
         for each in comparisons
-        for change in each.steps
+        for change in each.step_times
         if not math.isnan(change.noise_ns)
     ]
     if not changes:

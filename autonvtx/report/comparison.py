@@ -16,6 +16,7 @@ from autonvtx.report.summary import Group, Summary
 
 STEP_TIME = "step"
 WITH_GAP = "step and the gap before it"
+GPU_STEP_TIME = "step on the GPU"
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ class Comparison:
     gpu: list[Change]
     ranges: list[Change]  # by own host time; the largest change first
 
+    @property
+    def step_times(self) -> list[Change]:
+        """A host that runs ahead can hide a slower GPU, so the GPU's step is among them."""
+        return self.steps + [change for change in self.gpu if change.name == GPU_STEP_TIME]
+
 
 def pair_roles(before: Summary, after: Summary) -> list[tuple[Group, Group]]:
     if len(before.groups) == len(after.groups) == 1:
@@ -80,7 +86,7 @@ def compare(before: Group, after: Group) -> Comparison:
     gpu = []
     if before.has_gpu and after.has_gpu:
         old, new = _gpu_samples(before), _gpu_samples(after)
-        gpu = changes(old, new, list(dict.fromkeys([*phases, *old])))
+        gpu = changes(old, new, list(dict.fromkeys([GPU_STEP_TIME, *phases, *old])))
     old, new = _range_samples(before), _range_samples(after)
     ranges = sorted(changes(old, new, list(old | new)), key=lambda change: -abs(change.amount_ns))
     return Comparison(before, after, steps, host, gpu, ranges)
@@ -99,11 +105,12 @@ def _by_phase(group: Group, measure: str) -> dict[str, Array]:
 
 
 def _gpu_samples(group: Group) -> dict[str, Array]:
-    sums = {"(idle)": IDLE, "(communication not overlapped)": EXPOSED}
-    return _by_phase(group, BUSY) | {
-        name: np.sum(list(_by_phase(group, measure).values()), axis=0)
-        for name, measure in sums.items()
-    }
+    busy, idle, exposed = (
+        np.sum(list(_by_phase(group, measure).values()), axis=0)
+        for measure in (BUSY, IDLE, EXPOSED)
+    )
+    sums = {GPU_STEP_TIME: busy + idle, "(idle)": idle, "(communication not overlapped)": exposed}
+    return _by_phase(group, BUSY) | sums
 
 
 def _range_samples(group: Group) -> dict[str, Array]:

@@ -17,9 +17,10 @@ from autonvtx.report.model import COMMUNICATION, COMPUTE, GPU_KINDS, Activity, A
 from autonvtx.report.phases import ENCLOSING_PHASES, PhaseMap
 from autonvtx.report.steps import Steps
 
-BUSY, IDLE, ALL_COMMUNICATION, EXPOSED = GPU_MEASURES = (
+BUSY, IDLE, ALL_COMPUTE, ALL_COMMUNICATION, EXPOSED = GPU_MEASURES = (
     "gpu_busy",  # by the phase that launched it; work that overlaps counts once
     "gpu_idle",  # by the phase that the host was in meanwhile
+    "gpu_compute",  # kernels other than collectives
     "gpu_communication",
     "gpu_exposed_communication",  # with no compute kernel running beside it
 )
@@ -111,6 +112,7 @@ def _one_device(
     return {
         BUSY: credited(owner),
         IDLE: (idle_step, phases.at(times), lengths),
+        ALL_COMPUTE: credited(running[COMPUTE]),
         ALL_COMMUNICATION: credited(running[COMMUNICATION]),
         EXPOSED: credited(np.where(running[COMPUTE] == NONE, running[COMMUNICATION], NONE)),
     }

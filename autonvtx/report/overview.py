@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autonvtx.report.breakdown import BETWEEN, HOST
-from autonvtx.report.gpu import ALL_COMMUNICATION, BUSY, EXPOSED, IDLE
+from autonvtx.report.gpu import ALL_COMMUNICATION, ALL_COMPUTE, BUSY, EXPOSED, IDLE
 from autonvtx.report.model import Array
 from autonvtx.report.summary import Group
 from autonvtx.report.wording import counted, duration, number_list
@@ -80,7 +80,7 @@ def host_rows(group: Group) -> list[Row]:
 
 
 def gpu_rows(group: Group) -> list[Row]:
-    """Phases and idle time, which add up to the step as the GPU saw it; then communication."""
+    """Phases and idle time, which add up to the step as the GPU saw it; then sums by kind."""
     if not group.has_gpu:
         return []
     whole = float((group.mean(BUSY) + group.mean(IDLE)).sum())
@@ -88,11 +88,14 @@ def gpu_rows(group: Group) -> list[Row]:
         Row(name, float(group.mean(measure).sum()), whole, group.by_rank(measure).sum(axis=1))
         for name, measure in (
             ("idle", IDLE),
+            ("(all compute kernels)", ALL_COMPUTE),
             ("(all communication)", ALL_COMMUNICATION),
             ("(communication not overlapped)", EXPOSED),
         )
     ]
-    return _phase_rows(group, BUSY, whole) + (sums if sums[1].mean_ns else sums[:1])
+    return _phase_rows(group, BUSY, whole) + (
+        sums if group.mean(ALL_COMMUNICATION).any() else sums[:2]
+    )
 
 
 def _phase_rows(group: Group, measure: str, whole: float) -> list[Row]:

@@ -26,6 +26,7 @@ LEAST_DELAY, LEAST_SHARE, LEAST_DEVIATIONS = 250 * MS, 0.5, 8
 
 # Jobs do these every so often on purpose.
 _PLANNED = ("checkpoint", "evaluation")
+LEAST_PLANNED = 1 * MS
 
 
 def slow_steps(group: Group) -> Iterator[Finding]:
@@ -41,7 +42,9 @@ def slow_steps(group: Group) -> Iterator[Finding]:
     time -= np.median(time, axis=1, keepdims=True)
     planned = np.isin(group.phases, _PLANNED)
     # The other ranks wait for one that saves, so its time is excused on all of them.
-    excused = time[:, :, planned].sum(axis=2).max(axis=0).clip(0)
+    saving = time[:, :, planned].sum(axis=2).clip(0)
+    # So is the unlabelled work around it, such as gathering a state dict.
+    excused = (saving + np.where(saving > LEAST_PLANNED, time[:, :, -1].clip(0), 0)).max(axis=0)
     excess = total - np.median(total, axis=1, keepdims=True) - excused
     delay = (excess - _head_start(group, cells)).max(axis=0)
     if cells.columns[0] == 0:  # a profiler that has just started slows this one
@@ -55,8 +58,8 @@ def slow_steps(group: Group) -> Iterator[Finding]:
     numbers = group.numbers[cells.columns]
     everyone = len(rows) == len(cells.rows)
     text = (
-        f"step {numbers[worst]}{of_role(group)} took {duration(total[:, worst].max())} of host "
-        f"time against a median of {duration(median)}: "
+        f"step {numbers[worst]}{of_role(group)} took {'up to ' if len(cells.rows) > 1 else ''}"
+        f"{duration(total[:, worst].max())} of host time against a median of {duration(median)}: "
         f"{duration(time[rows, worst, phase].max())} more {place(group.phases[phase])}"
         f"{'' if everyone else f' on {who(group, cells.rows[rows])}'}"
     )

@@ -23,7 +23,7 @@ from autonvtx.report.findings.evidence import (
     who,
     with_gaps,
 )
-from autonvtx.report.gpu import BUSY
+from autonvtx.report.gpu import ALL_COMPUTE
 from autonvtx.report.model import Array
 from autonvtx.report.phases import OTHER
 from autonvtx.report.summary import Group
@@ -115,8 +115,7 @@ def _doubt(phase: str, confirmed: bool) -> int:
 def _on_gpu(group: Group, cells: Comparable, least: float) -> Finding | None:
     if not group.has_gpu:
         return None
-    computing = [phase != "communication" for phase in group.phases]
-    time = cells.take(group.tables[BUSY])[:, :, computing].sum(axis=2)
+    time = cells.take(group.tables[ALL_COMPUTE]).sum(axis=2)
     slow = _excess(time) >= least
     if not slow.any() or slow.all():
         return None

@@ -158,7 +158,7 @@ def _heat(
     usual: Array,
 ) -> dict[str, Any]:
     """Ranks wait for each other, so their steps are alike and one phase tells more."""
-    layers = {"Host time: whole step": tables["Host"][1].sum(axis=2)}
+    layers = {"Host time: all phases": tables["Host"][1].sum(axis=2)}
     for clock, (series, table) in tables.items():
         for index, (name, _) in enumerate(series):
             if np.nansum(table[:, :, index]):

@@ -17,6 +17,7 @@ from autonvtx.run_folder.reader import ProcessLog, Run, read_run
 
 _REPORT, _EXPORT, _TRACE = ".nsys-rep", ".sqlite", ".json"
 _SOURCES = {_REPORT: "nsys", _EXPORT: "nsys", _TRACE: "torch.profiler"}
+_MOST_FAILURES = 3
 
 
 def open_recording(path: Path) -> Recording:
@@ -71,6 +72,7 @@ def _open_folder(run: Run) -> Recording:
         processes.append(logs.process_of(log, process.load) if log else process)
     if not processes:
         raise UsageError("\n".join(warnings) or _why_empty(run))
+    warnings += (f"during the run: {text}" for text in logs.failures_of(run)[:_MOST_FAILURES])
     source = " and ".join(sorted(sources))
     return Recording(str(run.folder), source, processes, logs.settings_of(run), warnings)
 
@@ -114,9 +116,8 @@ def _why_empty(run: Run) -> str:
         event.get("state") == "opened" for log in run.processes for event in log.all("window")
     ):
         return f"{start}: no window opened; choose --steps that the job reaches"
-    failures = (note for log in run.processes for note in log.all("note") if note.get("failure"))
-    if failure := next(failures, None):
-        return f"{start}: {failure.get('text')}"
+    if failures := logs.failures_of(run):
+        return f"{start}: {failures[0]}"
     if any(log.latest("process").get("tool") == "nsys" for log in run.processes):
         return f"{start}: nsys has left no report in it; is the job still running?"
     if any(log.latest("process").get("tool") in ("nvtx", "accelerator") for log in run.processes):

@@ -48,8 +48,6 @@ def read_processes(run: Run, warnings: list[str], limit: int | None = None) -> l
     """With `limit`, only each process's first records are read."""
     logs = recorded_logs(run)
     by_address = {address(log): log for log in logs}
-    notes = (note for log in logs for note in log.all("note") if note.get("kind") == "limit")
-    warnings += (str(note.get("text")) for note in notes)
     host_offsets = {address(log)[0]: _offset(log) for log in reversed(logs)}
 
     def read(log: ProcessLog) -> Activity:

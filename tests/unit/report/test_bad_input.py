@@ -75,8 +75,8 @@ def test_a_torn_recording_gives_its_whole_ranges(run):
 def test_a_recording_that_hit_its_size_limit_says_so(run):
     process = run.process()
     process.steps([STEP])
-    process.event("note", kind="limit", text="dropped later ranges")
-    assert document(run.write())["warnings"] == ["dropped later ranges"]
+    process.event("note", kind="limit", text="dropped later ranges", failure=True)
+    assert document(run.write())["warnings"] == ["during the run: dropped later ranges"]
 
 
 def test_one_torn_report_does_not_hide_the_others(run, capfd):

@@ -108,3 +108,15 @@ def test_gpu_time_is_compared_on_its_own(tmp_path):
         paths.append(export.write())
     host, gpu = command("diff", *paths).split("GPU time")
     assert (verdicts(host), verdicts(gpu)) == ({}, {"forward": "slower", "(idle)": "faster"})
+
+
+def test_the_gate_sees_a_slower_gpu_behind_a_host_that_runs_ahead(tmp_path):
+    paths = []
+    for length in (50, 80):
+        export = Export(tmp_path / f"{length}.sqlite")
+        for index in range(4):
+            export.step(5 + index, 10 * index, 10 * index + 10)
+            export.kernel(10 * index, length * index, length * (index + 1))
+        paths.append(export.write())
+    output = command("diff", *paths, "--fail-over", "50", status=1)
+    assert verdicts(output) == {"step on the GPU": "slower", "other": "slower"}

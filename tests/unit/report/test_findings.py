@@ -100,7 +100,7 @@ def test_a_slow_step_is_blamed_on_its_cause_and_not_on_the_next_step(run, phase,
     findings = simulate(run, slow(phase, steps=[6], by=2000), skew=skew)
     assert gist(findings) == [("slow_step", phase or "other", [1])]
     assert findings[0]["steps"] == [6]
-    assert findings[0]["text"].startswith("step 6 took 2.1")
+    assert findings[0]["text"].startswith("step 6 took up to 2.1")
 
 
 def test_several_slow_steps_are_one_finding(run):
@@ -134,6 +134,12 @@ def test_a_warm_up_is_nothing_wrong_even_when_another_rank_pays_in_step_2(run, p
 def test_an_occasional_save_or_evaluation_is_nothing_wrong(run, phase, meet_in):
     lengths = {"forward": 30, "backward": 60, phase: 0, "communication": 3}
     assert simulate(run, slow(phase, (0,), [5], 4000), meet_in, lengths=lengths) == []
+
+
+def test_the_unlabelled_work_around_a_save_is_nothing_wrong(run):
+    step = [("forward", 30), ("backward", 60)]
+    run.process().steps([step] * 4 + [[(None, 900), ("checkpoint", 100), *step], step])
+    assert document(run.write())["findings"] == []
 
 
 def test_roles_are_not_compared_with_each_other(run):

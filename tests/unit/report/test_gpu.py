@@ -61,6 +61,7 @@ def test_streams_count_once_devices_add_up_and_a_copy_hides_no_communication(exp
     assert in_ms(role["gpu_busy_ns"]) == {"other": 60, "communication": 10}
     assert in_ms(role["gpu_exposed_communication_ns"]) == {"communication": 10}
     assert in_ms(role["gpu_idle_ns"]) == {"other": 130}
+    assert in_ms(role["gpu_compute_ns"]) == {"other": 60}
 
 
 def test_a_prefetching_threads_copy_is_not_credited_to_backward(export):
