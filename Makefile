@@ -33,7 +33,6 @@ test-pythons:
 	scripts/test-other-pythons
 
 bench: $(VENV)/.tests $(VENV)/.frameworks nsys
-	$(INSTALL) viztracer
 	$(BIN)/python -m benchmarks
 
 gpu-check: $(VENV)/.project

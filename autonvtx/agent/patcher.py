@@ -84,7 +84,10 @@ class Patcher:
             shape = kind
         site = self.new_site(shape, function)
         if type(function) is FunctionType:
-            return wrappers.wrap_function(function, site, shape)
+            wrapper = wrappers.wrap_function(function, site, shape)
+            site.code = wrapper.__code__
+            self._board.exempt(site.code)
+            return wrapper
         from autonvtx.agent.proxies import CallableProxy
 
         return CallableProxy(function, site)

@@ -28,7 +28,7 @@ class ProbeMaker:
     def step_probes(self, site: Site) -> list[Probe]:
         made = []
         for index, binding in site.selected():
-            if not self._selectors[index].pack:
+            if not self._selectors[index].pack or index >= len(self._plan.rules):
                 self._journal.event_once("called", selector=index)
             if index >= len(self._plan.rules):
                 made.append(self._mark_probe(site, index, binding))
@@ -41,6 +41,8 @@ class ProbeMaker:
         choices: list[tuple[Condition | None, Probe | None]] = []
         for index, binding in rules:
             applies = self._condition(site, index, binding)
+            if self._selectors[index].outermost and applies is None:
+                choices = [(c, probes.holding(p, self._nesting(index))) for c, p in choices]
             choices.append((applies, self._rule_probe(site, index, binding)))
             if applies is None:
                 break

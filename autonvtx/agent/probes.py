@@ -74,6 +74,20 @@ def new_nesting() -> Nesting:
     return ContextVar("autonvtx_nesting", default=None)
 
 
+def holding(probe: Probe | None, nesting: Nesting) -> Probe:
+    """For a rule that stands in for an outermost one on some calls: those within stay nested."""
+    hold = outermost_only(Probe(bool, bool), nesting)
+
+    def enter_both(args: Args, kwargs: Kwargs) -> tuple[Any, Entered]:
+        return hold.enter(), enter(probe, args, kwargs)
+
+    def leave_both(token: tuple[Any, Entered]) -> None:
+        leave(token[1])
+        hold.leave(token[0])
+
+    return Probe(enter_both, leave_both, reads_arguments=True)
+
+
 def outermost_only(probe: Probe, nesting: Nesting) -> Probe:
     inside = nesting.get
 

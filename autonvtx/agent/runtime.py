@@ -41,6 +41,7 @@ class Agent:
         self.rank_finders: list[RankFinder] = []
         self.before_exit: list[Callable[[], None]] = []
         self._installed = True
+        self._waiting: dict[int, list[tuple[str, object, list[str] | None, bool]]] = {}
         self._start_session(None)
         atexit.register(self.close)
         os.register_at_fork(after_in_child=self._forked)
@@ -55,10 +56,24 @@ class Agent:
     def imported(
         self, name: str, module: object, only: list[str] | None = None, complete: bool = True
     ) -> None:
-        # Patching calls library code, which the user's rules may have patched a moment ago.
         thread, busy = get_ident(), self.board.busy
-        nested = thread in busy
+        if thread in self._waiting:
+            # Our own import of a library led here, and that library is not ready for use yet.
+            self._waiting[thread].append((name, module, only, complete))
+            return
+        waiting = self._waiting[thread] = [(name, module, only, complete)]
+        # Patching calls library code, which the user's rules may have patched a moment ago.
+        was_busy = thread in busy
         busy.add(thread)
+        try:
+            while waiting:
+                self._patch(*waiting.pop(0))
+        finally:
+            del self._waiting[thread]
+            if not was_busy:
+                busy.discard(thread)
+
+    def _patch(self, name: str, module: object, only: list[str] | None, complete: bool) -> None:
         try:
             self.matcher.apply(name, module, only, complete)
             if complete and name in ADAPTERS:
@@ -66,9 +81,6 @@ class Agent:
                 getattr(importlib.import_module(adapter), function)(self, module)
         except Exception as error:
             self.session.journal.error(f"patching {name}", error)
-        finally:
-            if not nested:
-                busy.discard(thread)
 
     def catch_up(self) -> None:
         """Patches what was imported before the agent was loaded."""

@@ -33,6 +33,11 @@ class Schedule:
     def is_open(self) -> bool:
         return bool(self._captured)
 
+    @property
+    def active(self) -> tuple[Window, ...]:
+        """The windows that hold the current step."""
+        return tuple(self._active)
+
     def add(self, window: Window) -> None:
         self.pending.append(window)
 

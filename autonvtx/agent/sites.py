@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from threading import get_ident
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any, Protocol
 
 from autonvtx.agent import probes
@@ -44,6 +44,7 @@ class Site:
         "adopt",
         "bindings",
         "board",
+        "code",
         "compiling",
         "function",
         "idle",
@@ -59,6 +60,7 @@ class Site:
         self.shape = shape
         self.function = function  # gives the names of the arguments
         self.bindings: list[Binding] = []
+        self.code: CodeType | None = None  # the wrapper's
         self.compiling = board.compiling
         # Takes over a call's result when the time is spent later, as in a generator.
         self.adopt: Callable[[Any, Args, Kwargs], Any] | None = None
@@ -158,6 +160,7 @@ class Switchboard:
         self.emitting = False
         self.maker: Maker | None = None  # None: every site is closed for good
         self.compiling: Callable[[], bool] = bool
+        self.exempt: Callable[[CodeType], object] = id
         # While there is one, every call goes the slow way and is shown to it first.
         self.watchers: tuple[Watcher, ...] = ()
         self.busy: set[int] = set()  # threads that are in the agent's own code
@@ -183,10 +186,15 @@ class Switchboard:
         # Each site finds its own way back to the fast path, at its next call.
         self.watchers = tuple(each for each in self.watchers if each != watcher)
 
-    def set_compiling(self, compiling: Callable[[], bool]) -> None:
-        self.compiling = compiling
+    def set_compiler(
+        self, compiling: Callable[[], bool], exempt: Callable[[CodeType], None]
+    ) -> None:
+        """A wrapper that a compiler inlines is silent. One that it meets as a frame just runs."""
+        self.compiling, self.exempt = compiling, exempt
         for site in self.sites():
             site.compiling = compiling
+            if site.code:
+                exempt(site.code)
 
     def reset(self, maker: Maker | None) -> None:
         self.maker, self.emitting, self.watchers = maker, False, ()

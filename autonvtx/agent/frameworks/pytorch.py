@@ -57,10 +57,12 @@ def reach_existing_optimizers(agent: Agent, module: Any) -> None:
                 agent.session.steps_changed()
 
 
-def keep_out_of_dynamo(agent: Agent, trace_rules: Any) -> None:
-    agent.board.set_compiling(sys.modules["torch.compiler"].is_dynamo_compiling)
-    # After a graph break dynamo looks at every new frame, and would try to compile ours.
-    trace_rules.add("autonvtx")
+def keep_out_of_dynamo(agent: Agent, dynamo: Any) -> None:
+    """After a graph break dynamo looks at every new frame, and would try to compile ours."""
+    is_compiling = sys.modules["torch.compiler"].is_dynamo_compiling
+    skip_code = sys.modules["torch._dynamo.eval_frame"].skip_code
+    agent.board.set_compiler(is_compiling, skip_code)
+    sys.modules["torch._dynamo.trace_rules"].add("autonvtx")
     agent.before_exit.append(lambda: _note_compiled_code(agent))
 
 
