@@ -6,28 +6,10 @@ import pytest
 
 from tests.support.jobs import AUTONVTX, PYTHON
 from tests.support.nsight import ON_OUR_WINDOW
+from tests.support.stepping import WITH_RULES, train, write_stepping_job
 from tests.unit.report.reading import command, document, rows
 
-SCRIPT = """
-    import time
-
-    def load():
-        time.sleep(0.02)
-
-    def train_step():
-        load()
-
-    for _ in range(7):
-        train_step()
-"""
-RULES = """
-    domain: app
-    rules:
-      - {target: "__main__:load", category: data}
-    step:
-      target: __main__:train_step
-"""
-TRAIN = ("--rules", "rules.yaml", "--", PYTHON, "train.py")
+TRAIN = (*WITH_RULES, "--", *train(7, 0.02))
 
 
 @pytest.fixture(params=["nsys", "older_nsys"])
@@ -36,8 +18,7 @@ def any_nsys(request, nsys):
 
 
 def prepare(job, nsys, monkeypatch):
-    job.write("train.py", SCRIPT)
-    job.write("rules.yaml", RULES)
+    write_stepping_job(job)
     monkeypatch.setenv("PATH", f"{nsys.path.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("RANK", "3")
 
@@ -48,7 +29,7 @@ def described(path):
 
 
 def expected(*steps):
-    labels = [("autonvtx", "", "step"), ("app", "data", "load")]
+    labels = [("autonvtx", "", "step"), ("app", "forward", "work")]
     return [("3", str(step), *label) for step in steps for label in labels]
 
 
@@ -59,7 +40,7 @@ def test_a_run_folder_with_a_report_for_each_window(job, any_nsys, monkeypatch):
     assert described(job.out) == expected(2, 3, 5, 6)
     (role,) = document(job.out)["roles"]
     assert role["host_step_time"]["count"] == 4
-    assert role["host_ns"]["data"] >= 20e6
+    assert role["host_ns"]["forward"] >= 20e6
     assert [step["host_between_steps_ns"] is None for step in role["steps"]] == [True, False] * 2
     assert sorted(job.folder.rglob("*")) == files
 
