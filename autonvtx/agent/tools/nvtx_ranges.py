@@ -10,10 +10,17 @@ from typing import Any
 
 from autonvtx.agent import libraries
 from autonvtx.agent.tools.base import STEP, Label, Pair, Tool
-from autonvtx.plan import OWN_DOMAIN, UNFINISHED_STEP
+from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN, UNFINISHED_STEP
 
 _OPAQUE = 0xFF000000
 _DEFAULT_COLOR = 0x76B900
+_OPEN_CAPTURE = f"""
+import sys
+sys.path = [*filter(None, sys.path), sys.argv[1]]
+import nvtx
+domain = nvtx.get_domain({OWN_DOMAIN!r})
+domain.start_range(domain.get_event_attributes({CAPTURE_RANGE!r}))
+"""
 
 
 class _WithoutNumpy:
@@ -51,6 +58,16 @@ def why_no_domains() -> str | None:
     if not hasattr(domain, "get_event_attributes"):
         return "the nvtx package is too old for domains"
     return None
+
+
+def open_capture_in_child() -> None:
+    """nsys goes on capturing after the process that started it has ended."""
+    import subprocess
+
+    home = os.path.dirname(load_nvtx().__path__[0])
+    command = [sys.executable, "-S", "-c", _OPEN_CAPTURE, home]  # -S: no agent there
+    quiet = subprocess.DEVNULL
+    subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=60, check=True)
 
 
 class DomainRanges(Tool):

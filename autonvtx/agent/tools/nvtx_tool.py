@@ -10,11 +10,12 @@ from typing import Any
 from autonvtx.agent.journal import Journal
 from autonvtx.agent.tools import cuda, rivals
 from autonvtx.agent.tools.base import Label, Pair, Tool
-from autonvtx.agent.tools.nvtx_ranges import DomainRanges, why_no_domains
+from autonvtx.agent.tools.nvtx_ranges import DomainRanges, open_capture_in_child, why_no_domains
 from autonvtx.agent.tools.session_state import SESSION_VARIABLE, SessionState
 from autonvtx.agent.tools.shapes import Shapes
+from autonvtx.agent.tools.shared_triggers import SharedTriggers
 from autonvtx.agent.tools.torch_nvtx import TorchNvtxRanges
-from autonvtx.agent.tools.triggers import SharedTriggers, Trigger, Triggers
+from autonvtx.agent.tools.triggers import Trigger, Triggers
 from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN
 
 
@@ -38,7 +39,15 @@ class NvtxTool(Tool):
             Trigger("cudaProfilerApi", cuda.is_in_use, cuda.start_profiler, cuda.stop_profiler)
         ]
         # A process without domains must not hold, for the others, a trigger that nsys cannot hear.
-        triggers.append(Trigger("nvtx", self._has_domains, self._open_range, self._close_range))
+        triggers.append(
+            Trigger(
+                "nvtx",
+                self._has_domains,
+                self._open_range,
+                self._close_range,
+                open_capture_in_child,
+            )
+        )
         if session := os.environ.get(SESSION_VARIABLE):
             try:
                 return SharedTriggers(triggers, self._journal, SessionState(session))

@@ -40,7 +40,7 @@ class Collection:
 
     number: int = 0  # of the latest capture, from 1
     running: bool = False
-    holder: int = 0  # the pid that is to stop it
+    holder: int = 0  # the pid that is to stop it, or that has
     began_with: list[str] = field(default_factory=list)
 
 

@@ -1,0 +1,225 @@
+"""Starts and stops one nsys for all the ranks under it.
+
+nsys has one capture for all its processes, and obeys any of them. As measured on 2025.3 and 2026.1:
+
+- The first stop cuts the other processes' steps short.
+- Under `--capture-range-end=repeat`, a stop between captures ends the session, and the job with it.
+- After a capture, only the process that stopped it, or a new one, can start the next.
+
+So one process starts a capture, holds it until the last has finished, and starts the next one too.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from threading import main_thread
+from typing import Any
+
+from autonvtx.agent.journal import Journal
+from autonvtx.agent.tools.base import Stretch
+from autonvtx.agent.tools.session_state import POLL_SECONDS, Collection, Peer, SessionState
+from autonvtx.agent.tools.triggers import Trigger, Triggers
+from autonvtx.run_folder.report_names import NSYS_OUTPUT_VARIABLE
+
+# How long a process stands still for another. After that it goes on and looks again at each step.
+_PAUSE_SECONDS = 10.0
+# How long a capture stays open for a rank that has not reached the window, and for one inside it.
+_DUE_SECONDS = 120.0
+_INSIDE_SECONDS = 900.0
+# How long nsys may take over another process's start or stop.
+_LOCK_SECONDS = 120.0
+# A start that nsys obeys takes 60 ms or more, and one that it ignores less than 1 ms.
+_OBEYED_SECONDS = 0.02
+
+
+def _while_nsys_lasts(method: Callable[..., None]) -> Callable[..., None]:
+    """nsys removes the session's files when it ends, which may be before the job does."""
+
+    @functools.wraps(method)
+    def guarded(self: SharedTriggers, *args: Any) -> None:
+        try:
+            method(self, *args)
+        except OSError as error:
+            self._unfinished.clear()
+            if method.__name__ == "enter":
+                gone = isinstance(error, FileNotFoundError)
+                cause = "its session had ended" if gone else error.strerror
+                self._journal.note("peers", f"nsys missed a window: {cause}", failure=True)
+
+    return guarded
+
+
+class SharedTriggers(Triggers):
+    def __init__(self, triggers: Sequence[Trigger], journal: Journal, state: SessionState) -> None:
+        super().__init__(triggers, journal)
+        self._state = state
+        self._me = Peer(os.getpid(), time.time_ns())
+        self._held: list[Trigger] = []
+        # Captures that this process has left and that still run, by trigger.
+        self._unfinished: dict[Trigger, int] = {}
+        self._left = Stretch()
+        self._left_at = 0.0
+        self._expected: set[int] = set()
+
+    @_while_nsys_lasts
+    def enrol(self, rank: int | None, done: Sequence[str]) -> None:
+        self._me.rank, self._me.gone = rank, False
+        self._me.done += done
+        self._state.publish(self._me)
+
+    @_while_nsys_lasts
+    def enter(self, stretch: Stretch) -> None:
+        if stretch.waits_for_peers:
+            self._pause_until(lambda: self._may_enter(stretch))
+        self._me.inside = stretch.keys
+        self._state.publish(self._me)
+        super().enter(stretch)
+
+    @_while_nsys_lasts
+    def poll(self) -> None:
+        super().poll()
+        if self._stretch is None:
+            self._settle(0)
+
+    @_while_nsys_lasts
+    def leave(self, stretch: Stretch) -> None:
+        self._stretch, self._joined = None, []
+        self._left, self._left_at = stretch, time.monotonic()
+        self._me.inside = []
+        if stretch.title is None:
+            self._me.done += stretch.windows
+        self._state.publish(self._me)
+        self._expected = self._selected_ranks() if stretch.waits_for_peers else set()
+        if self._held and stretch.waits_for_peers and not stretch.is_final:
+            self._pause_until(lambda: not self._lagging())
+        self._settle(_LOCK_SECONDS)
+
+    @_while_nsys_lasts
+    def retire(self) -> None:
+        self._settle(_LOCK_SECONDS)
+        # A capture that it still holds passes on only if it will never need its trigger again.
+        self._me.gone = not self._held or not main_thread().is_alive()
+        self._state.publish(self._me)
+
+    def _join(self, trigger: Trigger, stretch: Stretch) -> None:
+        with self._state.locked(_LOCK_SECONDS) as held:
+            if not held:
+                self._give_up_on("nsys to start or stop for another process")
+                return
+            collection = self._state.collection(trigger.name)
+            if not collection.running:
+                is_my_turn = collection.holder in (0, self._me.pid)
+                collection = Collection(collection.number + 1, True, 0, stretch.keys)
+                if not is_my_turn and not self._start_out_of_turn(trigger):
+                    return
+            self._hold_if_free(trigger, collection)
+        self._unfinished[trigger] = collection.number
+        self._journal.event(
+            "capture",
+            trigger=trigger.name,
+            number=collection.number,
+            output=os.environ.get(NSYS_OUTPUT_VARIABLE),
+            step=stretch.first,
+            title=stretch.title,
+        )
+
+    def _start_out_of_turn(self, trigger: Trigger) -> bool:
+        began = time.monotonic()
+        try:
+            (trigger.start_from_new_process or trigger.start)()
+        except Exception as error:
+            self._journal.note("trigger", f"the profiler may have missed a window: {error}", True)
+            return False
+        if trigger.start_from_new_process or time.monotonic() - began > _OBEYED_SECONDS:
+            return True
+        self._journal.note(
+            "peers",
+            f"the rank that gives nsys the trigger {trigger.name} did not reach a window in time; "
+            "if nsys listens for that trigger, the window is missing",
+        )
+        return False
+
+    def _hold_if_free(self, trigger: Trigger, collection: Collection) -> None:
+        """A start during a capture does nothing, but lets this process give the stop."""
+        holder = self._state.peers().get(collection.holder)
+        if trigger not in self._held and not (holder and holder.is_present()):
+            collection.holder = self._me.pid
+            self._state.set_collection(trigger.name, collection)
+            self._held.append(trigger)
+            self._fire(trigger.start)
+
+    def _settle(self, patience: float) -> None:
+        """Stops the captures that this process holds, or can take over, once no one needs them."""
+        if not self._unfinished:
+            return
+        with self._state.locked(patience if self._held else min(patience, 1)) as held:
+            for trigger, number in reversed(list(self._unfinished.items())) if held else ():
+                collection = self._state.collection(trigger.name)
+                if collection.running and collection.number == number:
+                    self._hold_if_free(trigger, collection)
+                    if trigger not in self._held or self._is_needed():
+                        continue
+                    self._held.remove(trigger)
+                    self._state.set_collection(
+                        trigger.name, Collection(number, holder=self._me.pid)
+                    )
+                    self._fire(trigger.stop)
+                del self._unfinished[trigger]
+
+    def _is_needed(self) -> bool:
+        waited = time.monotonic() - self._left_at
+        if any(peer.inside for peer in self._others()):
+            if waited < _INSIDE_SECONDS:
+                return True
+            self._give_up_on("another rank to finish its window")
+        elif self._lagging():
+            if waited < _DUE_SECONDS:
+                return True
+            self._give_up_on("another rank to reach the window")
+        return False
+
+    def _lagging(self) -> bool:
+        """Whether some process has yet to finish what this one has just left."""
+        keys = set(self._left.keys)
+        if self._left.title is not None or not self._left.waits_for_peers:
+            return any(keys & set(peer.inside) for peer in self._others())
+        if any(keys - set(peer.done) or keys & set(peer.inside) for peer in self._others()):
+            return True
+        unknown = self._expected - {peer.rank for peer in self._state.peers().values()}
+        return bool(unknown and unknown & self._state.started_ranks())
+
+    def _may_enter(self, stretch: Stretch) -> bool:
+        self._settle(0)
+        coming = {p.pid for p in self._others() if not set(stretch.keys) <= set(p.done)}
+        for trigger in self._triggers:
+            collection = self._state.collection(trigger.name)
+            if trigger in self._held or not trigger.is_ready():
+                continue
+            if not collection.running and collection.holder in coming and stretch.title is None:
+                return False
+            # Two windows that follow each other would run into one report.
+            if collection.running and set(self._left.keys) & set(collection.began_with):
+                return False
+        return True
+
+    def _others(self) -> list[Peer]:
+        peers = self._state.peers().values()
+        return [peer for peer in peers if peer.pid != self._me.pid and peer.is_present()]
+
+    def _selected_ranks(self) -> set[int]:
+        settings = self._journal.plan.settings
+        if settings.roles is not None:
+            return set()
+        started = self._state.started_ranks()
+        return started if settings.ranks is None else started & set(settings.ranks)
+
+    def _pause_until(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _PAUSE_SECONDS
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(POLL_SECONDS)
+
+    def _give_up_on(self, what: str) -> None:
+        self._journal.note("peers", f"gave up waiting for {what}; a report may lack its steps")
