@@ -1,0 +1,106 @@
+import shlex
+
+import pytest
+
+from tests.frameworks.launches import (
+    JOBS,
+    TRAINING_PHASES,
+    WINDOWS,
+    Launch,
+    assert_same_losses,
+    assert_steps_match,
+    torchrun,
+    unused_targets,
+)
+from tests.support.jobs import AUTONVTX, steps_in
+
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
+
+SCRIPT = JOBS / "torch_distributed.py"
+SCENARIOS = ("fsdp1", "fsdp2", "collectives", "compiled", "ddp")
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return Launch(tmp_path_factory, *torchrun(), SCRIPT, *SCENARIOS)
+
+
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    return Launch(tmp_path_factory, *torchrun(), SCRIPT, *SCENARIOS, options=("--steps", WINDOWS))
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_every_rank_captures_the_steps_with_both_micro_batches(recorded, scenario):
+    for outcome in recorded.of(scenario, ranks=2):
+        assert_steps_match(outcome)
+        for step in (1, 3, 4):
+            names = outcome.names(step, "torch")
+            assert [names[name] for name in ("data", "backward", "optimizer.step")] == [2, 2, 1]
+            assert outcome.phases(step) >= TRAINING_PHASES
+
+
+def test_losses_are_unchanged(recorded, plain):
+    assert_same_losses(recorded, plain)
+
+
+def test_a_compiled_collective_makes_the_same_graph(recorded, plain):
+    for ours, theirs in zip(recorded.of("compiled", 2), plain.of("compiled", 2), strict=True):
+        assert ours.facts == theirs.facts
+        assert ours.facts["graphs"] == 1
+
+
+def test_a_collective_has_one_range_with_its_bytes(recorded):
+    for outcome in recorded.of("collectives", ranks=2):
+        calls = [(r.name, r.payload) for r in outcome.inside(3) if r.category == "communication"]
+        assert calls == [
+            *(("all_reduce", 4), ("all_reduce", 16), ("all_gather", 12), ("broadcast", 20)),
+            *(("reduce", 24), ("gather", 28), ("scatter", 32)),
+            ("recv" if outcome.rank else "send", 36),
+            *(("all_gather_single", 40), ("reduce_scatter_single", 48), ("all_to_all_single", 56)),
+            *(("reduce_scatter", 60), ("all_reduce", 64)),
+            *(("all_to_all", None), ("batch_isend_irecv", None), ("barrier", None)),
+        ]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "name"),
+    [("fsdp1", "FSDP.post_backward"), ("fsdp2", "FSDPParamGroup.post_backward")],
+)
+def test_sharded_gradients_are_reduced_inside_backward(recorded, scenario, name):
+    for outcome in recorded.of(scenario, ranks=2):
+        inside = outcome.inside(4)
+        for backward in (r for r in inside if r.name == "backward"):
+            assert {name, "reduce_scatter_single"} <= {
+                r.name for r in inside if backward.contains(r)
+            }
+
+
+def test_every_target_is_called(recorded):
+    # These two only call their new names here, and are for older releases.
+    assert unused_targets("torch", recorded) == {
+        "torch.distributed.distributed_c10d:all_gather_into_tensor",
+        "torch.distributed.distributed_c10d:reduce_scatter_tensor",
+    }
+
+
+def test_two_nodes_share_a_run_and_ranks_are_global(tmp_path_factory, plain):
+    run = [*AUTONVTX, "run", "--out", "run", "--steps", WINDOWS, "--ranks", "1", "--"]
+    command = shlex.join(map(str, [*run, *torchrun("--nnodes", 2, "--node-rank")]))
+    nodes = [f"{command} {node} {shlex.quote(str(SCRIPT))} ddp" for node in (0, 1)]
+    launch = Launch(tmp_path_factory, "bash", "-c", f"{nodes[1]} & {nodes[0]} && wait $!")
+    first, second = launch.of("ddp", ranks=2)
+    assert first.ranges == []
+    assert_steps_match(second)
+    assert_same_losses(launch, plain)
+
+
+def test_under_nsys(tmp_path_factory, nsys, plain):
+    command = [*torchrun(), SCRIPT, "fsdp2"]
+    launch = Launch(tmp_path_factory, *command, options=("--steps", "3-4"), nsys=nsys)
+    for outcome in launch.of("fsdp2", ranks=2):
+        assert steps_in(outcome.ranges) == [3, 4]
+        assert outcome.phases(3, "torch") == TRAINING_PHASES | {"communication", "checkpoint"}
+        # Half of two layers of 4 x 4 + 4 floats, for each micro-batch.
+        assert [r.payload for r in outcome.inside(4) if r.name == "all_gather_single"] == [80, 80]
+    assert_same_losses(launch, plain)
