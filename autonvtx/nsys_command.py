@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from autonvtx.errors import UsageError
 from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN, Settings
 
+# `--nsys-args` as a JSON list, for the nsys of a worker on another node.
+EXTRA_OPTIONS_VARIABLE = "PYTHON_AUTONVTX_NSYS_ARGS"
 NVTX_TRIGGER = "nvtx"
 CUDA_TRIGGER = "cudaProfilerApi"
 _LONG_NAMES = {

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from autonvtx.account import wording
 from autonvtx.plan import Plan
+from autonvtx.roles import role_matches
 from autonvtx.run_folder import owners
 from autonvtx.run_folder.reader import ProcessLog, Run
 
@@ -123,10 +122,7 @@ def absentees(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]:
         had = wording.ranks(ranks) if ranks else "no ranks"
         yield Finding(f"{wording.ranks(missing)} asked for but never seen; the job had {had}", True)
     for pattern in plan.settings.roles or ():
-        names = (
-            name for role in roles for name in (role, *role.split("+"), *re.split("[+_]", role))
-        )
-        if not any(fnmatchcase(name, pattern) for name in names):
+        if not any(role_matches(role, pattern) for role in roles):
             had = wording.listed(roles) or "no roles"
             yield Finding(f"role {pattern} asked for but never seen; the job had {had}", True)
 

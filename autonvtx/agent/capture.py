@@ -30,7 +30,7 @@ class Capture:
         drives_profiler: bool,
     ) -> None:
         self._board, self._tool, self._identity, self._journal = board, tool, identity, journal
-        self._drives_profiler = drives_profiler
+        self.drives_profiler = drives_profiler
         self.schedule = None if settings.windows is None else Schedule(settings.windows)
         self.progress = Progress()
         self._capturing = False  # A window is open, and this process is selected.
@@ -53,7 +53,7 @@ class Capture:
         if self.schedule is None:
             self._board.set_emitting(selected)
         else:
-            if self._drives_profiler:
+            if self.drives_profiler:
                 self._prepare(selected)
             for window in self._requests.news(step) if self.takes_requests else ():
                 self.schedule.add(window)
@@ -94,12 +94,16 @@ class Capture:
                 self._stop()
 
     def job_ends(self) -> None:
-        """Closes any open window. A worker also calls this when its caller's window has closed."""
         self._ending = not threading.main_thread().is_alive()
+        self.step_aside()
+
+    def step_aside(self) -> None:
+        """Closes any open window. No peer counts on this process until its next step."""
         if self.schedule and self.schedule.is_open:
             self._apply(self.schedule.job_ends(), NO_STEP)
             self._publish(self.progress)
-        if self._enrolled and self._ending:
+        if self._enrolled:
+            self._enrolled = False
             self._ask(self._tool.retire)
 
     @property
@@ -165,7 +169,7 @@ class Capture:
 
     def _start(self, number: int, title: str | None = None) -> None:
         with self._lock:
-            if self._drives_profiler:
+            if self.drives_profiler:
                 self._running, self._has_run, self._identified = True, True, False
                 self._tool.stretch = Stretch(self._windows, number, title, self.waits_for_peers)
                 self._ask(self._tool.drain)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import importlib.util
+import json
 import os
 import re
 import select
@@ -54,6 +55,7 @@ class NsysJob:
         output = nsys_reports.output_path(plan)
         environment = job_environment(plan)
         environment[report_names.NSYS_OUTPUT_VARIABLE] = os.path.basename(output)
+        environment[nsys_command.EXTRA_OPTIONS_VARIABLE] = json.dumps(list(self._extra))
         trigger = self._trigger or nsys_command.NVTX_TRIGGER
         profile = nsys_command.profile_command(
             self._nsys, plan.settings, output, trigger=trigger, extra=self._extra

@@ -99,9 +99,12 @@ class SharedTriggers(Triggers):
 
     @_while_nsys_lasts
     def retire(self) -> None:
+        # Only a process that is ending can leave a capture to another: its own trigger stays stuck.
+        is_ending = not main_thread().is_alive()
+        if self._held and not is_ending:
+            self._pause_until(lambda: not any(peer.inside for peer in self._others()))
         self._settle(_LOCK_SECONDS)
-        # A capture that it still holds passes on only if it will never need its trigger again.
-        self._me.gone = not self._held or not main_thread().is_alive()
+        self._me.gone = is_ending or not self._held
         self._state.publish(self._me)
 
     def _join(self, trigger: Trigger, stretch: Stretch) -> None:
