@@ -36,7 +36,8 @@ def from_variables(environ: Mapping[str, str]) -> Plan:
 
 
 def watch_lists(plan: Plan) -> tuple[str, str, str]:
-    packs, user, main = set(), set(), set()
+    # Whatever the rules name, Ray must be given the plan to pass on to its workers.
+    packs, user, main = {"ray"}, set(), set()
     for selector in plan.selectors():
         top, *rest = re.split("[.:]", selector.target)
         if top == "__main__":

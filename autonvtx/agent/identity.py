@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping
 
 from autonvtx.agent.journal import Journal
 from autonvtx.plan import Settings
+from autonvtx.roles import role_matches
 
 # The innermost launcher's comes first: under srun, all of torchrun's ranks share SLURM_PROCID.
 _RANK_VARIABLES = (
@@ -45,11 +45,11 @@ class Identity:
         if not self._settled:
             found = next((rank for find in self._finders if (rank := find()) is not None), None)
             self._settled = found is not None
-            self.rank = found if self._settled else _rank_from_variables()
+            self.rank = found if self._settled else rank_from_variables(os.environ)
         state = self.rank, self.role, self.follows
         if state != self._logged:
             self._logged = state
-            self.selected = self._is_selected()
+            self.selected = is_selected(self._settings, self.rank, self.role)
             self._journal.event(
                 "identity",
                 quiet=True,
@@ -60,13 +60,13 @@ class Identity:
             )
         return self.selected
 
-    def _is_selected(self) -> bool:
-        ranks, roles = self._settings.ranks, self._settings.roles
-        if ranks is not None and (self.rank or 0) not in ranks:
-            return False
-        return roles is None or any(fnmatchcase(self.role or "", glob) for glob in roles)
+
+def is_selected(settings: Settings, rank: int | None, role: str | None) -> bool:
+    if settings.ranks is not None and (rank or 0) not in settings.ranks:
+        return False
+    return settings.roles is None or any(role_matches(role or "", glob) for glob in settings.roles)
 
 
-def _rank_from_variables() -> int | None:
-    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+def rank_from_variables(environ: Mapping[str, str]) -> int | None:
+    values = (environ.get(name, "") for name in _RANK_VARIABLES)
     return next((int(value) for value in values if value.isdecimal()), None)

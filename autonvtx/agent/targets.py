@@ -20,6 +20,8 @@ _MAIN_ALIASES = {"__mp_main__": "__main__"}
 # Each maps an object that a framework put in a definition's place, such as a remote class, to the
 # class or namespace to search instead, or to None.
 STAND_INS: list[Callable[[object], object | None]] = []
+# Each gives the attribute in which such an object keeps the function that it stands for, or None.
+FUNCTION_HOLDERS: list[Callable[[object], str | None]] = []
 
 
 @dataclass(frozen=True)
@@ -128,10 +130,12 @@ class Target:
             return
         if self.selector.subclasses and is_class(owner):
             search.bases.append((owner, member))
-        value = _attribute(owner, member)
+        value: Any = _stood_for(_attribute(owner, member))
         function = function_of(value)
         if value is _MISSING:
             search.problem = f"{'.'.join([module_name, *path])} has no {member}"
+        elif held := _held_function(value, qualname):
+            search.found.append(held)
         elif is_class(value):
             if self.selector.kind == "context" and _defining_class(value, "__enter__"):
                 search.found += _member(value, "__enter__", qualname, suffix=False)
@@ -160,12 +164,15 @@ class Target:
         else:
             members = [(name, names[name]) for name in list(only or names) if name in names]
             classes = list(_classes(members, home))
+            places = (
+                _held_function(v, name) or Found(module, name, v, name) for name, v in members
+            )
             search.found += [
-                Found(module, name, value, name)
-                for name, value in members
-                if _is_function(value)
-                and _home(value.__module__) == home
-                and _wildcard_takes(name, name, pattern)
+                each
+                for each in places
+                if _is_function(each.value)
+                and _home(each.value.__module__) == home
+                and _wildcard_takes(each.qualname, each.qualname, pattern)
             ]
         for qualname, owner in classes:
             if class_pattern and not has_wildcard(member):
@@ -254,6 +261,11 @@ def _walk(owner: Any, path: list[str]) -> Any:
 
 def _stood_for(value: object) -> object:
     return next((real for stand_in in STAND_INS if (real := stand_in(value)) is not None), value)
+
+
+def _held_function(holder: object, qualname: str) -> Found | None:
+    name = next(filter(None, (attribute_of(holder) for attribute_of in FUNCTION_HOLDERS)), None)
+    return Found(holder, name, namespace_of(holder)[name], qualname) if name else None
 
 
 def _can_patch(cls: type) -> bool:

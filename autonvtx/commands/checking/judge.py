@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from autonvtx.agent import requirements
+from autonvtx.agent.frameworks.ray import stand_ins
 from autonvtx.agent.targets import Found, Search, Target, function_of, has_wildcard, is_class
 from autonvtx.commands.checking import verdicts
 from autonvtx.commands.checking.guesses import dead_end
@@ -27,6 +28,7 @@ class Judge:
     def __init__(self, script: str | None) -> None:
         self._outline = Outline(script) if script else None
         self._importer = Importer(script)
+        stand_ins.register()
 
     def verdict(self, subject: Subject) -> Verdict:
         selector = subject.selector

@@ -1,0 +1,105 @@
+"""Ray for the tests: a cluster that is started beforehand, and jobs that start their own."""
+
+import json
+import subprocess
+import sysconfig
+import venv
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from autonvtx.run_folder.reader import read_run
+from tests.support.jobs import AUTONVTX, PYTHON, Job, recorded_ranges
+from tests.support.needs import LOOPBACK
+
+JOBS = Path(__file__).with_name("jobs")
+
+
+@dataclass
+class Outcome:
+    out: Path
+    status: int
+    stdout: str
+    stderr: str
+
+    @cached_property
+    def result(self):
+        """What the job printed after RESULT."""
+        (line,) = (line for line in self.stdout.splitlines() if line.startswith("RESULT "))
+        return json.loads(line.removeprefix("RESULT "))
+
+    @cached_property
+    def account(self):
+        return "\n".join(line for line in self.stderr.splitlines() if line.startswith("autonvtx:"))
+
+    @cached_property
+    def ranges(self):
+        return recorded_ranges(self.out)
+
+    def of(self, role, rank=None):
+        return [r for r in self.ranges if r.role == role and rank in (None, r.rank)]
+
+    def reports(self):
+        return {path.stem: path for path in (self.out / "reports").glob("*.nsys-rep")}
+
+    def events(self, kind):
+        return [event for log in read_run(self.out).processes for event in log.all(kind)]
+
+    def checked(self):
+        assert self.status == 0, self.stdout + self.stderr
+        assert "internal error" not in self.stderr, self.account
+        return self
+
+
+def python_without_autonvtx(folder):
+    """It finds this environment's packages, but runs none of its .pth files."""
+    venv.create(folder, symlinks=True)
+    (site_packages,) = folder.glob("lib/python*/site-packages")
+    (site_packages / "packages.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin" / "python"
+
+
+def run_locally(job, *options, command, env=None):
+    """For a job that calls `ray.init(address="local")`."""
+    arguments = (*AUTONVTX, "run", "--out", job.out, *options, "--", *command)
+    done = job.execute(LOOPBACK, *arguments, env=env, status=None)
+    return Outcome(job.out, done.returncode, done.stdout, done.stderr).checked()
+
+
+class Cluster:
+    """The nodes `head`, `far` and `bare`, which lacks autonvtx. Each has a resource of its name."""
+
+    def __init__(self, folder):
+        self._job = Job(folder)
+        self._runs = folder / "runs"
+        self._runs.mkdir()
+        bare = python_without_autonvtx(folder / "bare")
+        host = Path(__file__).with_name("cluster_host.py")
+        with open(folder / "host.log", "w") as log:
+            self._host = self._job.start(LOOPBACK, PYTHON, host, bare, self._runs, stderr=log)
+        about = self._answer()
+        self.spools, self.is_apart = Path(about["spools"]), about["is_apart"]
+
+    def run(self, name, *options, command, env=None):
+        out = self._runs / name
+        done = self.execute(*AUTONVTX, "run", "--out", out, *options, "--", *command, env=env)
+        return Outcome(out, *done)
+
+    def execute(self, *command, env=None):
+        variables = {name: str(value) for name, value in (env or {}).items()}
+        request = {"command": [*map(str, command)], "env": variables}
+        print(json.dumps(request), file=self._host.stdin, flush=True)
+        return self._answer()
+
+    def close(self):
+        self._host.stdin.close()
+        try:
+            self._host.wait(60)
+        except subprocess.TimeoutExpired:
+            self._host.terminate()
+        self._job.close()
+
+    def _answer(self):
+        line = self._host.stdout.readline()
+        assert line, (self._job.folder / "host.log").read_text()
+        return json.loads(line)

@@ -1,0 +1,1 @@
+step: __main__:train_step
