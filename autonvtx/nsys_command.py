@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+import tempfile
 from collections.abc import Sequence
 
 from autonvtx.errors import UsageError
@@ -57,6 +58,11 @@ def profile_command(
         options["--capture-range-end"] = "stop" if captures_once(settings) else _repeat_mode(nsys)
     ours = [f"{name}={value}" for name, value in options.items() if name not in theirs]
     return [nsys, "profile", *ours, *extra]
+
+
+def private_tmpdir() -> str:
+    """For nsys's TMPDIR. An nsys that ends removes the files of other versions' live sessions."""
+    return tempfile.mkdtemp(prefix="autonvtx-nsys-")
 
 
 def given_options(extra: Sequence[str]) -> dict[str, str]:

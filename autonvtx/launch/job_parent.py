@@ -32,9 +32,10 @@ def command_line(line: int, command: list[str]) -> list[str]:
 
 
 def hand_over(line: socket.socket, news: int, signals: process.SignalState) -> None:
-    """Sends the launcher's streams, and the pipe `news` for the job's pid and status."""
+    """Sends the launcher's streams and TMPDIR, and the pipe `news` for the job's pid and status."""
     streams = [number for number in (0, 1, 2) if process.is_inherited(number)]
-    socket.send_fds(line, [json.dumps([streams, *signals]).encode()], [news, *streams])
+    message = json.dumps([streams, os.environ.get("TMPDIR"), *signals])
+    socket.send_fds(line, [message.encode()], [news, *streams])
 
 
 def main() -> NoReturn:
@@ -43,8 +44,11 @@ def main() -> NoReturn:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with socket.socket(fileno=int(sys.argv[2])) as line:
         message, (news, *received), _, _ = socket.recv_fds(line, 65536, 4)
-    streams, ignored, blocked = json.loads(message)
+    streams, tmpdir, ignored, blocked = json.loads(message)
     environment = process.inherited_environment()
+    environment.pop("TMPDIR", None)
+    if tmpdir is not None:
+        environment["TMPDIR"] = tmpdir
     job = os.fork()
     if job == 0:
         os.setpgid(0, 0)  # What nsys sends to its target's group then stops here.

@@ -15,7 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -61,7 +61,8 @@ class NsysJob:
             self._nsys, plan.settings, output, trigger=trigger, extra=self._extra
         )
         relay = Relay(job_has_own_session=True)
-        with _open_log(plan, output) as log:
+        with _open_log(plan, output) as log, _scratch() as tmpdir:
+            environment["TMPDIR"] = tmpdir
             nsys, news = self._start(profile, environment, relay, log)
             job = _first_line(news, nsys)
             if job is None:
@@ -154,6 +155,20 @@ def _shares_interpreter(program: str) -> bool:
         is_system = os.path.dirname(path) in ("/bin", "/usr/bin")
         path = (None if is_system else shutil.which(beside)) or shutil.which("python") or path
     return os.path.realpath(path) == os.path.realpath(sys.executable)
+
+
+@contextlib.contextmanager
+def _scratch() -> Iterator[str]:
+    try:
+        folder = nsys_command.private_tmpdir()
+    except OSError as error:
+        raise UsageError(f"nsys needs a temporary folder: {error}; set TMPDIR") from None
+    try:
+        yield folder
+    finally:
+        # nsys may still be at work on a capture, or have left a report that fitted nowhere else.
+        if not any(path.suffix in (".qdstrm", ".nsys-rep") for path in Path(folder).rglob("*")):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _log_path(plan: Plan, output: str) -> Path:

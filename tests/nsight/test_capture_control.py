@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -75,6 +76,19 @@ def test_the_job_outlives_the_end_of_nsys_and_the_loss_is_told(job, nsys):
     assert captured(job, nsys) == {"step-2": {None: [2]}}
     assert "nsys wrote 1 report for 2 captures" in done.stderr or "nsys missed" in done.stderr
     assert "internal error" not in done.stderr
+
+
+def test_another_version_of_nsys_ending_meanwhile_costs_nothing(job, nsys, older_nsys):
+    env = {**on_path(nsys), "TMPDIR": job.folder}
+    command = train(4, 0, "2=print(os.environ['TMPDIR'], flush=True); input()")
+    options = ["--out", job.out, "--tool", "nsys", *WITH_RULES, "--steps", "2-3"]
+    launcher = job.start(*AUTONVTX, "run", *options, *command, env=env)
+    assert launcher.stdout.readline() == f"{job.folder}\n"
+    job.execute(older_nsys.path, "profile", "-t", "nvtx", "-s", "none", "true", env=env)
+    time.sleep(1)  # Its daemon tidies up after it.
+    launcher.communicate("\n")
+    assert captured(job, nsys) == {"steps-2-3": {None: [2, 3]}}
+    assert not list(job.folder.glob("autonvtx-nsys-*"))
 
 
 def test_a_forked_child_leaves_its_parents_capture_alone(job, nsys):
@@ -155,7 +169,7 @@ def test_a_users_own_nsys_with_repeat_does_not_end_the_job(job, older_nsys):
     trigger = ("-c", "nvtx", "-p", "capture@autonvtx", "--capture-range-end=repeat")
     ranks = as_ranks(train(6), train(6, 0.4))
     profiled = [*older_nsys.profile("own", *trigger), *AUTONVTX, "run", *WITH_RULES]
-    done = job.execute(*profiled, "--steps", "2,5", "--", *ranks)
+    done = job.execute(*profiled, "--steps", "2,5", "--", *ranks, env={"TMPDIR": job.folder})
     assert done.stdout.count("done\n") == 2
     own = sorted(job.folder.glob("own.*.nsys-rep"))
     assert [steps_in(older_nsys.ranges(report)) for report in own] == [[2, 2], [5, 5]]

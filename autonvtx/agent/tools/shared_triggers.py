@@ -33,6 +33,10 @@ _INSIDE_SECONDS = 900.0
 _LOCK_SECONDS = 120.0
 # A start that nsys obeys takes 60 ms or more, and one that it ignores less than 1 ms.
 _OBEYED_SECONDS = 0.02
+_FILES_GONE = (
+    "its session had ended, or an nsys of another version had removed its temporary files; "
+    "give it a TMPDIR of its own"
+)
 
 
 def _while_nsys_lasts(method: Callable[..., None]) -> Callable[..., None]:
@@ -44,9 +48,8 @@ def _while_nsys_lasts(method: Callable[..., None]) -> Callable[..., None]:
             method(self, *args)
         except OSError as error:
             self._unfinished.clear()
-            if method.__name__ == "enter":
-                gone = isinstance(error, FileNotFoundError)
-                cause = "its session had ended" if gone else error.strerror
+            if method.__name__ in ("enter", "leave"):
+                cause = _FILES_GONE if isinstance(error, FileNotFoundError) else error.strerror
                 self._journal.note("peers", f"nsys missed a window: {cause}", failure=True)
 
     return guarded
