@@ -80,15 +80,21 @@ class ImportHook:
 class _WatchedLoader:
     """Stands for the real loader until the module executes."""
 
-    __slots__ = ("_executed", "_loader", "_spec")
+    _spec: "ModuleSpec"
+    _loader: "Any"
+    _executed: "Imported"
 
     def __init__(self, spec: "ModuleSpec", executed: "Imported") -> None:
-        self._spec = spec
-        self._loader: Any = spec.loader
-        self._executed = executed
+        self.__dict__.update(_spec=spec, _loader=spec.loader, _executed=executed)
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "exec_module":  # Another import hook, such as nsys's, wraps ours.
+            self.__dict__[name] = value
+        else:
+            setattr(self._loader, name, value)
 
     @property  # type: ignore[misc]
     def __class__(self) -> "Any":

@@ -17,21 +17,21 @@ SITE, ORIGINAL = "_autonvtx_site", "_autonvtx_original"
 
 # `@` keeps these names apart from the target's parameters. The target's globals may shadow any
 # builtin, so none is used. `compiling` is asked first: dynamo must never read the gate, or opening
-# a window would recompile.
+# a window would recompile. `(@f := x.f)()` is quicker than `x.f()` where f is a slot.
 _TIMED = """
-if @site.compiling() or (@probe := @site.probe) is None:
+if (@f := @site.compiling)() or (@probe := @site.probe) is None:
     return {call}
-@token = @probe.enter({arguments}) if @probe.reads_arguments else @probe.enter()
+@token = @probe.enter({arguments}) if @probe.reads_arguments else (@f := @probe.enter)()
 try:
     @result = {call}
 except:
     @probe.fail(@token)
     raise
-@probe.leave(@token)
+(@f := @probe.leave)(@token)
 return @result
 """
 _OBSERVED = _TIMED.replace(
-    "@probe.leave", "if @site.adopt is not None: @site.adopt(@result, {arguments})\n@probe.leave"
+    "    raise\n", "    raise\nif @site.adopt is not None: @site.adopt(@result, {arguments})\n"
 )
 _ADOPTING = """
 if @site.compiling() or @site.adopt is None:
@@ -93,6 +93,7 @@ def wrap_function(original: FunctionType, site: object, shape: str) -> FunctionT
     code = original.__code__
     template = _template(shape, *_parameters(code), code.co_freevars)
     own_code = template.replace(
+        co_varnames=code.co_varnames[: code.co_argcount] + template.co_varnames[code.co_argcount :],
         co_name=code.co_name,
         co_filename=code.co_filename,
         co_firstlineno=code.co_firstlineno,
@@ -119,8 +120,9 @@ def cell_of(function: object, name: str) -> CellType | None:
 
 def _parameters(code: CodeType) -> tuple[str, str, str]:
     """The parameter list, the call that passes it on, and that call as `args, kwargs`."""
-    names = iter(code.co_varnames)
-    positional = [next(names) for _ in range(code.co_argcount)]
+    # Numbered here and renamed later, so that many functions share one compiled template.
+    positional = [f"_autonvtx_{index}" for index in range(code.co_argcount)]
+    names = iter(code.co_varnames[code.co_argcount :])
     keyword = [next(names) for _ in range(code.co_kwonlyargcount)]
     star = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
     stars = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []

@@ -143,7 +143,9 @@ def test_an_environment_without_our_dependencies_is_instrumented_too(job):
 
 
 def test_an_error_inside_the_agent_is_recorded_and_reported_once(job):
-    job.write("odd.py", "def f(x): return x\nf.__code__ = f.__code__.replace(co_varnames=('x y',))")
+    job.write(
+        "odd.py", "def f(*x): return 1\nf.__code__ = f.__code__.replace(co_varnames=('x y',))"
+    )
     job.write("main.py", "import odd, lib\nprint(odd.f(1), lib.work())")
     job.write("app.yaml", "rules: [odd:f, lib:work]")
     result = job.run("--rules", "app.yaml", "--", "sh", "-c", f"{PYTHON} main.py; {PYTHON} main.py")

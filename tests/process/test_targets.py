@@ -239,3 +239,35 @@ def test_a_target_that_cannot_be_patched_is_explained(job):
         "date.today belongs to a built-in type, which cannot be patched",
     }
     assert names_in(job.ranges()) == {"f": 1}
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "sys.meta_path.insert(0, Delegating())",
+        "sys.meta_path.insert(1, Delegating())",
+        "wrapt.register_post_import_hook(lambda module: print('theirs'), 'lib')",
+    ],
+)
+def test_beside_other_import_hooks(job, hook):
+    job.write("lib.py", "def f(): return 'ran'\n")
+    job.write(
+        "main.py",
+        f"""
+        import importlib.util, sys, wrapt
+        class Delegating:
+            busy = False
+            def find_spec(self, name, *_):
+                if name != "lib" or self.busy: return None
+                self.busy = True
+                spec = importlib.util.find_spec(name)
+                execute = spec.loader.exec_module
+                spec.loader.exec_module = lambda module: (execute(module), print("theirs"))
+                return spec
+        {hook}
+        import lib
+        print(lib.f())
+        """,
+    )
+    assert both_ways(job, "rules: [lib:f]", "main.py").stdout.count("theirs") == 1
+    assert names_in(job.ranges()) == {"f": 1}

@@ -21,16 +21,16 @@ from autonvtx.run_folder import layout
 from autonvtx.run_folder.files import OwnFile
 from autonvtx.run_folder.layout import NO_STEP, RANGE
 
-_FLOAT_RANGE = struct.Struct(RANGE.format.replace("qqq", "qqd", 1))
+# The same bytes as RANGE. Where C's long is those 64 bits, it packs much faster than `q` does.
+_INTEGER = "l" if struct.pack("l", 1) == struct.pack("<q", 1) else "q"
+_RECORDS = {
+    kind: struct.Struct(f"ll{payload}lII" if _INTEGER == "l" else f"<qq{payload}qII")
+    for kind, payload in ((None, "8x"), ("int", _INTEGER), ("float", "d"))
+}
 # A chunk is whole records and whole pages. Small ones first, for the many short-lived children.
 _FIRST_CHUNK = 5 * mmap.ALLOCATIONGRANULARITY
 _LARGEST_CHUNK = 64 * _FIRST_CHUNK
 _REMEMBERED_STEP_BOUNDARIES = 1024
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.id = get_native_id()
 
 
 class Recorder(Tool):
@@ -39,7 +39,7 @@ class Recorder(Tool):
         self._limit_mb = limit_mb
         self._ids = itertools.count(1)
         self._pairs: dict[Label, Pair] = {}
-        self._thread = _Thread()
+        self._thread = threading.local()
         self._lock = threading.RLock()  # A signal handler may end a range while we hold it.
         self._file: OwnFile | None = None
         self._mapped = False
@@ -57,20 +57,38 @@ class Recorder(Tool):
 
     def _new_pair(self, label: Label) -> Pair:
         label_id, thread = self._register(label), self._thread
-        record = _FLOAT_RANGE if label.payload == "float" else RANGE
+        record = _RECORDS[label.payload]
         pack_into = record.pack_into
 
-        def end(start: int, payload: float = 0) -> None:
+        def end(start: int) -> None:
             now = monotonic_ns()
-            step = self._step if start >= self._step_start else self._step_at(start)
+            if start >= self._step_start:
+                for chunk, offset in self._places:
+                    try:
+                        pack_into(chunk, offset, start, now, self._step, thread.id, label_id)
+                        return
+                    except AttributeError:  # A new thread. The place stays unused.
+                        break
+            self._write(record.pack(start, now, self._step_at(start), self._thread_id(), label_id))
+
+        def end_with_payload(token: tuple[int, float]) -> None:
+            start, payload = token
+            fields = start, monotonic_ns(), payload, self._step_at(start), self._thread_id()
             for chunk, offset in self._places:
-                pack_into(chunk, offset, start, now, payload, step, thread.id, label_id)
+                pack_into(chunk, offset, *fields, label_id)
                 return
-            self._write(record.pack(start, now, payload, step, thread.id, label_id))
+            self._write(record.pack(*fields, label_id))
 
         if label.payload:
-            return lambda payload: (monotonic_ns(), payload), lambda token: end(*token)
+            return lambda payload: (monotonic_ns(), payload), end_with_payload
         return monotonic_ns, end
+
+    def _thread_id(self) -> int:
+        try:
+            return int(self._thread.id)
+        except AttributeError:
+            self._thread.id = get_native_id()
+            return get_native_id()
 
     def begin_step(self, number: int) -> None:
         self._following = False
@@ -83,7 +101,8 @@ class Recorder(Tool):
             label = STEP if finished else replace(STEP, name=UNFINISHED_STEP)
             self._step_labels[finished] = self._register(label)
         label_id = self._step_labels[finished]
-        self._write(RANGE.pack(start, self._step_start, number, number, self._thread.id, label_id))
+        end = self._step_start
+        self._write(RANGE.pack(start, end, number, number, self._thread_id(), label_id))
 
     def follow_step(self, number: int) -> None:
         if self._following or number != NO_STEP:
@@ -98,7 +117,9 @@ class Recorder(Tool):
         self._step_start, self._step = monotonic_ns(), number
 
     def _step_at(self, moment: int) -> int:
-        """For a range that began in an earlier step, as one around the optimizer's call does."""
+        """A range may have begun in an earlier step, as one around the optimizer's call does."""
+        if moment >= self._step_start:
+            return self._step
         for back in range(1, len(self._boundaries) + 1):
             start, step = self._boundaries[-back]
             if start <= moment:

@@ -1,0 +1,30 @@
+"""The cost added to one call, beside nsys's function trace and viztracer, in one process each."""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks.support import JOBS, RUN, Row, nsys_profile, output_of
+
+
+def rows():
+    Path("calls.yaml").write_text("rules: [callees:ours]\nstep: callees:step")
+    Path("theirs.json").write_text(json.dumps([{"module": "callees", "functions": ["theirs"]}]))
+    run, job = [*RUN, "--rules", "calls.yaml"], [sys.executable, JOBS / "time_calls.py"]
+    window = ("-c", "nvtx", "-p", "capture@autonvtx", "--capture-range-end=stop")
+    nsys = nsys_profile("calls", *window, "--python-functions-trace=theirs.json")
+    output_of(*run, "--steps", "2", "--", *nsys, *job, "nsys", "nsys.json")
+    outside, inside = json.loads(Path("nsys.json").read_text())
+    for when, target, cost in (("outside a window", 0.25, outside), ("capturing", 1.0, inside)):
+        detail = (
+            "{ours:.0f} ns; nsys's {theirs:.0f}, `nvtx.annotate` {annotate:.0f}, "
+            "push and pop by hand {by_hand:.0f}"
+        ).format(**cost)
+        measure = f"Added to a call, {when}, beside nsys's function trace"
+        yield Row(measure, cost["ours"] / cost["theirs"], target, detail)
+
+    output_of(*run, "--", *job, "viztracer", "viztracer.json")
+    cost = json.loads(Path("viztracer.json").read_text())
+    detail = "{ours:.0f} ns; viztracer's {theirs:.0f}".format(**cost)
+    measure = "Added to a call by the recorder, beside viztracer"
+    yield Row(measure, cost["ours"] / cost["theirs"], 2.0, detail)

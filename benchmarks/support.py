@@ -1,0 +1,86 @@
+"""What the benchmarks share: clean environments, interleaving, instruction counts and the rows."""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from autonvtx.nsys_program import find_nsys
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+JOBS = Path(__file__).parent / "jobs"
+RUN = [sys.executable, "-m", "autonvtx", "run"]
+
+
+@dataclass
+class Row:
+    measure: str
+    value: float
+    target: float | None = None
+    detail: str = ""
+    unit: str = "x"
+
+    def __str__(self):
+        verdict = "" if self.target is None else "met" if self.value <= self.target else "MISSED"
+        target = "" if self.target is None else f"{self.target}{self.unit}, {verdict}"
+        return f"| {self.measure} | {self.value:.4g}{self.unit} | {target} | {self.detail} |"
+
+
+def environment(**variables):
+    dropped = ("AUTONVTX_", "PYTHON")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    return {**kept, "OMP_NUM_THREADS": "1", **variables}
+
+
+def output_of(*command, **options):
+    options = {"env": environment(), "capture_output": True, "text": True, **options}
+    result = subprocess.run([str(word) for word in command], **options)
+    if result.returncode:
+        sys.exit(f"{command} failed:\n{result.stdout}\n{result.stderr}")
+    return result.stdout
+
+
+def job_environment(*flags):
+    """The variables that `autonvtx run FLAGS` gives its job."""
+    entries = output_of(*RUN, *flags, "--", "env", "-0").split("\0")
+    return dict(entry.split("=", 1) for entry in entries if entry)
+
+
+def nsys_profile(report, *options):
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autonvtx"
+    installed = sorted(cache.glob("nsight-*/nsight-compute*/host/target-linux-*/nsys"))
+    nsys = find_nsys() or (installed[-1] if installed else sys.exit("nsys is missing"))
+    quiet = ("-t", "nvtx", "-s", "none", "--cpuctxsw=none", "-f", "true")
+    return [nsys, "profile", *quiet, "-o", report, *options]
+
+
+def interleaved(rounds, *trials):
+    """Each trial's results, from rounds that take the trials in turn, in alternating order."""
+    results = [[] for _ in trials]
+    turns = list(zip(trials, results, strict=True))
+    for number in range(rounds):
+        for trial, values in turns[:: -1 if number % 2 else 1]:
+            values.append(trial())
+    return results
+
+
+def paired_ratio(values, baseline):
+    return statistics.median(a / b for a, b in zip(values, baseline, strict=True))
+
+
+def seconds_of(*command, **options):
+    start = time.perf_counter()
+    output_of(*command, **options)
+    return time.perf_counter() - start
+
+
+def valgrind(counts_file, *options):
+    return ["valgrind", "-q", "--tool=callgrind", f"--callgrind-out-file={counts_file}", *options]
+
+
+def instructions_in(counts_file):
+    return int(re.search(r"^totals: (\d+)", Path(counts_file).read_text(), re.MULTILINE)[1])
