@@ -1,7 +1,10 @@
 """A real Nsight Systems, and the NVTX ranges in its reports."""
 
+import atexit
+import shutil
 import sqlite3
 import subprocess
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
@@ -18,7 +21,10 @@ class Nsys:
     def profile(self, report, *options):
         """The start of a command line that profiles what follows it."""
         quiet = ("-t", "nvtx", "-s", "none", "--cpuctxsw=none")
-        return [self.path, "profile", *quiet, "-o", report, *options]
+        # An ending nsys deletes the temporary files of any other version that runs beside it.
+        private = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, private, ignore_errors=True)
+        return ["env", f"TMPDIR={private}", self.path, "profile", *quiet, "-o", report, *options]
 
     def export(self, report):
         database = Path(report).with_suffix(".sqlite")
