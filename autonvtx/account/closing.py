@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autonvtx.account import processes as about
@@ -45,13 +45,15 @@ def final_account(plan: Plan, more: Sequence[Finding] = (), *, shared: bool) -> 
     key = f"account {len(owners.roll_call(str(folder)))}"
     if shared and (others or not claim.is_first_in_folder(plan, key)):
         return _from_findings(more) if more else None
+    was_warned = claim.was_said(plan, claim.UNWRITABLE)
     if not others:
         claim.remove_local_marks(plan)
     try:
         return closing_account(folder, plan, more)
     except UsageError:
-        lost = f"there is no account of this run, because {wording.path(folder)} was not written"
-        return _from_findings([*more, Finding(f"{lost} or was removed", failure=True)])
+        lost = f"there is no account of this run: {wording.path(folder)} is missing"
+        told = _from_findings(more if was_warned else [*more, Finding(lost)])
+        return replace(told, failures=(*told.failures, lost))
 
 
 def say_account(plan: Plan) -> None:
@@ -67,7 +69,7 @@ def say_account(plan: Plan) -> None:
         account = _account(Run(folder, {}, ()), plan, ())
     else:
         account = None
-    if account:
+    if account and account.lines:
         say("\n".join(account.lines))
 
 

@@ -79,7 +79,8 @@ def _close(plan: Plan, findings: Sequence[Finding]) -> bool:
             return True
         if account.recorded:
             _say_phase_table(Path(str(plan.settings.out)))
-        say("\n".join(account.lines))
+        if account.lines:
+            say("\n".join(account.lines))
         return not account.failures
     except KeyboardInterrupt:
         return False

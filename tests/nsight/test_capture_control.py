@@ -1,6 +1,5 @@
 """Windows under a real nsys: every way a job can end, and ranks that do not keep in step."""
 
-import os
 import signal
 import time
 
@@ -177,7 +176,8 @@ def test_a_users_own_nsys_with_repeat_does_not_end_the_job(job, older_nsys):
 
 
 def test_two_nodes_share_the_folder_without_a_clash(job, nsys):
-    meet = "1=open(os.environ['RANK'], 'w')\nwhile not all(map(os.path.exists, '01')): time.sleep(0.05)"
+    meet = "1=open(os.environ['RANK'], 'w')\n"
+    meet += "while not all(map(os.path.exists, '01')): time.sleep(0.05)"
     node = [*AUTONVTX, "run", "--out", "run", "--tool", "nsys", *WITH_RULES, "--steps", "2-3"]
     job.execute(*as_ranks(*[[*node, *train(4, 0, meet)]] * 2), env=on_path(nsys))
     steps = captured(job, nsys)
