@@ -137,7 +137,7 @@ def unseen_ranges(processes: Sequence[Process]) -> Iterator[Finding]:
     if outside:
         yield Finding(
             f"{who(outside)} ran outside any profiler, so no one saw the ranges; "
-            "use --tool nsys, or --tool record",
+            "use `autonvtx run --tool nsys`, or --tool record",
             failure=any(not process.is_helper for process in outside),
         )
     starts = ((p, p.log.latest("process")) for p in emitting if p.log.all("fired"))

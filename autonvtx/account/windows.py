@@ -39,9 +39,10 @@ def window_findings(
     yield from at_most(findings, "windows")
     cut_off = [
         process
-        for spans in opened.values()
-        for process, span in spans
-        if process.tool == "torch" and span.closed_ns is None and not process.is_running
+        for process in processes
+        if process.tool == "torch"
+        and not process.is_running
+        and any(span.closed_ns is None for span in spans_of(process.log))
     ]
     if cut_off:
         text = "died inside a window, before torch.profiler could write its trace"

@@ -125,10 +125,10 @@ def let_go_of_streams() -> None:
         os.dup2(null, stream)
 
 
-def forget_interrupt() -> None:
-    """Drops a Ctrl-C that was meant for the job."""
-    if signal.SIGINT in signal.sigpending():
-        signal.sigwait([signal.SIGINT])
+def forget(*numbers: int) -> None:
+    """Drops signals that were meant for the job."""
+    for number in signal.sigpending().intersection(numbers):
+        signal.sigwait([number])
 
 
 def end_like(status: int) -> int:

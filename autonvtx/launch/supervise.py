@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,12 +39,26 @@ def supervise(plan: Plan, command: Sequence[str], nsys_args: Sequence[str] = ())
             claim.give_up_folder(plan)
             raise
     else:
+        if _nsys_would_end_job(command):
+            say("nsys will end the job when the window closes; add --capture-range-end=stop")
         plan = _claim(plan, command)
         status = _run_directly(plan, command)
     succeeded = _close(plan, findings)
     if status == 0 and plan.settings.strict and not succeeded:
+        say(f"exit status {STRICT_FAILURE}: --strict, and not all that was asked for happened")
         return STRICT_FAILURE
     return process.end_like(status)
+
+
+def _nsys_would_end_job(command: Sequence[str]) -> bool:
+    if not command[0].endswith("nsys"):
+        return False
+    names = {word.partition("=")[0] for word in command}
+    # `-c` is also Python's, so only its value tells.
+    triggered = "--capture-range" in names or any(
+        pair in (("-c", "nvtx"), ("-c", "cudaProfilerApi")) for pair in itertools.pairwise(command)
+    )
+    return triggered and not names & {"--capture-range-end", "--kill"}
 
 
 def _run_directly(plan: Plan, command: Sequence[str]) -> int:
@@ -69,7 +84,7 @@ def _claim(wanted: Plan, command: Sequence[str]) -> Plan:
 
 def _close(plan: Plan, findings: Sequence[Finding]) -> bool:
     """Prints the account. True if everything asked for happened."""
-    process.forget_interrupt()
+    process.forget(signal.SIGINT)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         from autonvtx.account.closing import final_account

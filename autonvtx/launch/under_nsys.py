@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -32,12 +33,15 @@ from autonvtx.plan import Plan
 from autonvtx.run_folder import layout, report_names
 
 _QUIET_SECONDS = 5
+_IMPATIENCE = {signal.SIGINT, signal.SIGTERM}
 
 
 class NsysJob:
     """Checks at once what can be checked before the job has a folder."""
 
     def __init__(self, plan: Plan, command: Sequence[str], extra: Sequence[str]) -> None:
+        if os.environ.get("NSYS_PROFILING_SESSION_ID") or os.path.basename(command[0]) == "nsys":
+            raise UsageError("--tool nsys would start a second nsys around this job; leave it out")
         nsys = find_nsys()
         if nsys is None:
             raise UsageError(
@@ -73,7 +77,9 @@ class NsysJob:
                 raise UsageError(f"nsys did not start the job: {cause}")
             process.let_go_of_streams()
             status = relay.until(_status_reader(news), job)
-            _wait_for_reports(nsys)
+            if not _wait_for_reports(nsys):
+                self.findings.append(Finding(f"nsys is still writing {wording.path(output)}.*"))
+                return status
             try:
                 self._collect(plan, output, trigger, log)
             except Exception as error:  # The job's status must get out whatever its folder holds.
@@ -192,7 +198,10 @@ def _last_words(log: IO[bytes]) -> str:
 
 def _first_line(news: int, nsys: subprocess.Popen[bytes]) -> int | None:
     """The job's pid. nsys's daemon can keep the pipe open after nsys has failed."""
+    deadline = time.monotonic() + _QUIET_SECONDS
     while not select.select([news], [], [], 0.1)[0]:
+        if time.monotonic() > deadline and _IMPATIENCE & signal.sigpending():
+            nsys.kill()
         if nsys.poll() is not None and not select.select([news], [], [], 1)[0]:
             return None
     line = b""
@@ -214,13 +223,14 @@ def _status_reader(news: int) -> Callable[[], int | None]:
     return read
 
 
-def _wait_for_reports(nsys: subprocess.Popen[bytes]) -> None:
-    try:
+def _wait_for_reports(nsys: subprocess.Popen[bytes]) -> bool:
+    """False if the user would not wait."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
         nsys.wait(_QUIET_SECONDS)
-        return
-    except subprocess.TimeoutExpired:
-        process.forget_interrupt()
-        say("the job has ended; waiting for nsys to write its report (Ctrl-C leaves it to finish)")
+        return True
+    process.forget(*_IMPATIENCE)
+    say("the job has ended; waiting for nsys to write its report (Ctrl-C leaves it to finish)")
     while nsys.poll() is None:
-        if signal.sigwait([signal.SIGCHLD, signal.SIGINT]) == signal.SIGINT:
-            return
+        if signal.sigwait({signal.SIGCHLD, *_IMPATIENCE}) in _IMPATIENCE:
+            return False
+    return True

@@ -90,12 +90,51 @@ def test_another_version_of_nsys_ending_meanwhile_costs_nothing(job, nsys, older
     assert not list(job.folder.glob("autonvtx-nsys-*"))
 
 
+def test_the_loss_of_nsys_own_files_is_told(job, nsys):
+    wipe = "3=import shutil; shutil.rmtree(os.environ['NSYS_SESSION_TEMP_DIR'])"
+    done = under_nsys(
+        job, nsys, *WITH_RULES, "--strict", "--steps=2-3", *train(4, 0, wipe), status=3
+    )
+    assert done.stdout == "done\n"
+    assert "nsys missed a window" in done.stderr and "internal error" not in done.stderr
+
+
 def test_a_forked_child_leaves_its_parents_capture_alone(job, nsys):
     # The child takes the job's remaining steps, and exits through Python's exit handlers.
     done = run(job, nsys, "2-4,6", train(7, 0, "2=os.fork() and os.wait()"))
     assert done.stdout == "done\ndone\n"
     assert captured(job, nsys) == {"steps-2-4": {None: [2, 3, 4]}, "step-6": {None: [6]}}
     assert "rules fired in 1 forked process, which nsys does not trace" in done.stderr
+
+
+def test_forked_ranks_run_on_and_are_told_that_nsys_cannot_see_them(job, nsys):
+    done = run(job, nsys, "2,4", train(5, 0, "0=os.fork() and (os.wait(), sys.exit())"))
+    assert done.stdout == "done\n"
+    assert "rules fired in 1 forked process, which nsys does not trace" in done.stderr
+
+
+def test_discrete_calls_of_different_workers_each_get_a_report(job, nsys):
+    job.write(
+        "worker.py",
+        """
+        import os, time
+        from autonvtx.agent import boot
+
+        capture = boot.current.agent().session.capture
+        capture.discrete = True
+
+        def serve(name, after=None):
+            while after and not os.path.exists(after):
+                time.sleep(0.05)
+            capture.call_begins(name)
+            capture.call_ends()
+            open(name, "w").close()
+        """,
+    )
+    first = train(2, 0, "0=from worker import serve", "2=serve('a'); serve('c', after='b')")
+    second = train(2, 0, "0=from worker import serve", "2=serve('b', after='a')")
+    under_nsys(job, nsys, *WITH_RULES, "--discrete", "--steps", "2", *as_ranks(first, second))
+    assert captured(job, nsys) == {"step-2-a": {0: [2]}, "step-2-b": {1: [2]}, "step-2-c": {0: [2]}}
 
 
 @pytest.mark.nsys

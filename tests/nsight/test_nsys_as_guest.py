@@ -67,6 +67,13 @@ def test_a_bad_option_exits_2_before_the_job_starts(job, nsys, extra, cause):
     assert not any(job.folder.iterdir())
 
 
+def test_a_users_own_nsys_is_not_doubled_and_its_fatal_default_is_pointed_out(job, nsys):
+    own = [nsys.path, "profile", "-t", "nvtx", "-s", "none", "-c", "nvtx", "-p", "capture@autonvtx"]
+    assert "second nsys" in job.run(*UNDER_NSYS, *own, "true", status=2).stderr
+    done = job.run("--steps", "2", *own, "true", env={"TMPDIR": job.folder})
+    assert done.stderr.startswith("autonvtx: nsys will end the job when the window closes")
+
+
 def test_an_unwritable_folder_does_not_cost_the_job(job, nsys):
     command = ["run", "--out", "/dev/null/run", *UNDER_NSYS, "--", "echo", "ran"]
     done = job.autonvtx(*command, env={**on_path(nsys), "TMPDIR": job.folder})

@@ -18,7 +18,7 @@ def work():
 
 def train_step(code):
     work()
-    exec(code)
+    exec(code, globals())
 
 codes = dict(word.split("=", 1) for word in sys.argv[3:])
 exec(codes.get("0", ""))

@@ -103,6 +103,10 @@ class NvtxTool(Tool):
     def retire(self) -> None:
         self._triggers.retire()
 
+    def abandon(self) -> None:
+        if self._shapes:
+            self._shapes.abandon()
+
     def _has_domains(self) -> bool:
         return isinstance(self._ranges, DomainRanges)
 

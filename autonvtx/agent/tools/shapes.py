@@ -39,6 +39,9 @@ class Shapes:
         elif not self._wanted:
             self._leave()
 
+    def abandon(self) -> None:
+        self._unguard()
+
     def _enter(self) -> None:
         if rivals.is_taken():
             self._skip("the job's own torch profiler was running")

@@ -99,6 +99,7 @@ class SharedTriggers(Triggers):
         if self._held and stretch.waits_for_peers and not stretch.is_final:
             self._pause_until(lambda: not self._lagging())
         self._settle(_LOCK_SECONDS)
+        self._state.peers()  # Raises if nsys's files, and so its ranges, went during the stop.
 
     @_while_nsys_lasts
     def retire(self) -> None:
