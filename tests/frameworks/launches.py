@@ -1,6 +1,7 @@
 """Launches the scripts in jobs/, and the checks that every pack must pass."""
 
 import json
+import os
 import socket
 from collections import Counter
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ JOBS = Path(__file__).parent / "jobs"
 # The first step, a gap, and a window with an epoch's end, validation and a checkpoint in it.
 WINDOWS, CAPTURED = "1,3-4", [1, 3, 4]
 TRAINING_PHASES = {"data", "forward", "backward", "optimizer"}
+# A folder from `pip install --no-deps --target`, to test those releases in place of the pinned.
+_OTHER_RELEASES = {"PYTHONPATH": folder} if (folder := os.environ.get("FRAMEWORKS_FROM")) else {}
 
 
 def free_port():
@@ -66,7 +69,7 @@ class Launch:
 
     def __init__(self, folders, *command, options=None, nsys=None, env=None):
         self.job = job = Job(folders.mktemp("launch"))
-        env = {"DS_ACCELERATOR": "cpu", **(env or {})}
+        env = {"DS_ACCELERATOR": "cpu", **_OTHER_RELEASES, **(env or {})}
         if nsys:
             options, env = ("--tool", "nsys", *options), {**on_path(nsys), **env}
         run = [*AUTONVTX, "run", "--strict", "--out", job.out, *options, "--"] if options else []
@@ -121,6 +124,16 @@ def assert_steps_match(outcome, captured=CAPTURED):
 def assert_same_losses(launch, plain):
     expected = plain.losses()
     assert launch.losses() == {key: expected[key] for key in launch.losses()} != {}
+
+
+def assert_time_counts_once(launch, outcome):
+    """In the report, the phases of a mean step add up to a step, however the packs' ranges nest."""
+    report = json.loads(launch.job.autonvtx("report", launch.job.out, "--format", "json").stdout)
+    ranks = (rank for role in report["roles"] for rank in role["ranks"])
+    (phases,) = (rank["host_ns"] for rank in ranks if rank["pid"] == outcome.pid)
+    steps = [r.end - r.start for r in outcome.ranges if r.domain == "autonvtx"]
+    assert min(steps) - len(phases) <= sum(phases.values()) <= max(steps) + len(phases)
+    assert all(phases[name] > 0 for name in TRAINING_PHASES)
 
 
 def unused_targets(pack, *launches):

@@ -6,6 +6,7 @@ from tests.frameworks.launches import (
     Launch,
     assert_same_losses,
     assert_steps_match,
+    assert_time_counts_once,
     python,
     unused_targets,
 )
@@ -79,11 +80,12 @@ def test_fabric(recorded, scenario):
     assert outcome.names(4, "lightning")["Fabric.fetch"] == 2
 
 
-def test_over_deepspeed_each_step_counts_once(recorded):
+def test_over_deepspeed_each_step_and_its_time_count_once(recorded):
     (outcome,) = recorded.of("over_deepspeed")
     assert_steps_match(outcome)
     assert recorded.source(outcome) == "Lightning's global_step"
     assert outcome.names(3, "deepspeed")["DeepSpeedEngine.step"] == 2
+    assert_time_counts_once(recorded, outcome)
 
 
 def test_losses_are_unchanged(recorded, plain):

@@ -7,6 +7,7 @@ from tests.frameworks.launches import (
     Launch,
     assert_same_losses,
     assert_steps_match,
+    assert_time_counts_once,
     python,
     torchrun,
     unused_targets,
@@ -83,6 +84,7 @@ def test_over_deepspeed_the_update_is_not_part_of_backward(recorded):
     backwards = [r for r in outcome.ranges if r.category == "backward"]
     assert len(updates) == 3
     assert not any(backward.contains(update) for backward in backwards for update in updates)
+    assert_time_counts_once(recorded, outcome)
 
 
 def test_losses_are_unchanged(recorded, tmp_path_factory):

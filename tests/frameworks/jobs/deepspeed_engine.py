@@ -2,8 +2,8 @@
 
 import deepspeed
 import torch
+import torch._inductor.compile_fx  # ZeRO imports it, which each fork would do anew.
 from deepspeed.pipe import PipelineModule
-from deepspeed.runtime.zero.utils import is_zero_supported_optimizer
 from deepspeed_on_cpu import config
 from scenarios import join_group, main, witness
 from torch import nn
@@ -103,10 +103,10 @@ def on_another_vendor(name, has_domains):
     calls, accelerator = [], deepspeed.get_accelerator()
     accelerator.supports_nvtx_domain = has_domains
     if has_domains:
-        accelerator.range_push = lambda text, domain, category=None: calls.append(
+        accelerator.range_push = lambda text, domain=None, category=None: calls.append(
             (domain, text, category)
         )
-        accelerator.range_pop = lambda domain: calls.append((domain, None, None))
+        accelerator.range_pop = lambda domain=None: calls.append((domain, None, None))
     else:
         accelerator.range_push = lambda text: calls.append((None, text, None))
         accelerator.range_pop = lambda: calls.append((None, None, None))
@@ -123,5 +123,4 @@ def without_domains():
 
 
 if __name__ == "__main__":
-    is_zero_supported_optimizer(None)  # It imports for seconds, which each fork would do anew.
     main(zero1, zero2, zero3, resumed, two_engines, pipeline, with_domains, without_domains)

@@ -11,7 +11,7 @@ from megatron.core.distributed import (
     finalize_model_grads,
 )
 from megatron.core.enums import ModelType
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, distrib_optimizer, get_megatron_optimizer
 from megatron.core.optimizer.optimizer import ChainedOptimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import MegatronModule, TransformerConfig
@@ -90,6 +90,8 @@ def train(model, optimizer, in_step_3=None):
 
 def data_parallel():
     model = build("data_parallel", sharded=True)
+    # Older releases want Transformer Engine here, even with nothing to quantize.
+    distrib_optimizer.quantize_param_shard = lambda *args: None
 
     def save():
         os.makedirs("saved", exist_ok=True)

@@ -57,7 +57,7 @@ def alone_with_deepspeed(name):
 
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", ACCELERATE_USE_DEEPSPEED="true")
     join_group(name)
-    return config(2)
+    return config(2, fp16={"enabled": False})
 
 
 def over_deepspeed():
