@@ -2,7 +2,8 @@
 
 nsys gives its target pipes for stdout and stderr, changes its signal mask and turns its death by a
 signal into an exit status. So this process takes the real streams from the launcher, hands them to
-the job, and reports the job's pid and then its status.
+the job, and reports the job's pid and then its status. It stays until the launcher closes the
+socket, because nsys drops a report that it is writing in the background when its target ends.
 """
 
 from __future__ import annotations
@@ -42,8 +43,9 @@ def main() -> NoReturn:
     for number in RELAYED:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    with socket.socket(fileno=int(sys.argv[2])) as line:
-        message, (news, *received), _, _ = socket.recv_fds(line, 65536, 4)
+    line = socket.socket(fileno=int(sys.argv[2]))
+    line.set_inheritable(False)
+    message, (news, *received), _, _ = socket.recv_fds(line, 65536, 4)
     streams, tmpdir, ignored, blocked = json.loads(message)
     environment = process.inherited_environment()
     environment.pop("TMPDIR", None)
@@ -66,6 +68,7 @@ def main() -> NoReturn:
         pass
     _report(news, job)
     _report(news, os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]))
+    line.recv(1)
     os._exit(0)
 
 

@@ -33,6 +33,8 @@ from autonvtx.plan import Plan
 from autonvtx.run_folder import layout, report_names
 
 _QUIET_SECONDS = 5
+_STUCK_SECONDS = 120
+_CLOSING_SECONDS = 0.5
 _IMPATIENCE = {signal.SIGINT, signal.SIGTERM}
 
 
@@ -67,7 +69,8 @@ class NsysJob:
         relay = Relay(job_has_own_session=True)
         with _open_log(plan, output) as log, _scratch() as tmpdir:
             environment["TMPDIR"] = tmpdir
-            nsys, news = self._start(profile, environment, relay, log)
+            line, theirs = socket.socketpair()
+            nsys, news = self._start(profile, environment, relay, log, line, theirs)
             job = _first_line(news, nsys)
             if job is None:
                 relay.dismiss()
@@ -77,7 +80,8 @@ class NsysJob:
                 raise UsageError(f"nsys did not start the job: {cause}")
             process.let_go_of_streams()
             status = relay.until(_status_reader(news), job)
-            if not _wait_for_reports(nsys):
+            in_background = any(word.endswith(":async") for word in profile)
+            if not _wait_for_reports(nsys, line, log if in_background else None):
                 self.findings.append(Finding(f"nsys is still writing {wording.path(output)}.*"))
                 return status
             try:
@@ -87,12 +91,17 @@ class NsysJob:
         return status
 
     def _start(
-        self, profile: list[str], environment: Mapping[str, str], relay: Relay, log: IO[bytes]
+        self,
+        profile: list[str],
+        environment: Mapping[str, str],
+        relay: Relay,
+        log: IO[bytes],
+        line: socket.socket,
+        theirs: socket.socket,
     ) -> tuple[subprocess.Popen[bytes], int]:
-        ours, theirs = socket.socketpair()
         news, reporting = os.pipe()
-        with ours, theirs:
-            job_parent.hand_over(ours, reporting, relay.inherited)
+        with theirs:
+            job_parent.hand_over(line, reporting, relay.inherited)
             os.close(reporting)
             theirs.set_inheritable(True)
             try:
@@ -223,14 +232,29 @@ def _status_reader(news: int) -> Callable[[], int | None]:
     return read
 
 
-def _wait_for_reports(nsys: subprocess.Popen[bytes]) -> bool:
-    """False if the user would not wait."""
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        nsys.wait(_QUIET_SECONDS)
-        return True
-    process.forget(*_IMPATIENCE)
-    say("the job has ended; waiting for nsys to write its report (Ctrl-C leaves it to finish)")
-    while nsys.poll() is None:
-        if signal.sigwait({signal.SIGCHLD, *_IMPATIENCE}) in _IMPATIENCE:
-            return False
+def _wait_for_reports(
+    nsys: subprocess.Popen[bytes], line: socket.socket, background_log: IO[bytes] | None
+) -> bool:
+    """Lets the job's parent go once nsys can do without it. False if the user would not wait."""
+    tell_at: float | None = time.monotonic() + _QUIET_SECONDS
+    with line:
+        while nsys.poll() is None:
+            if not (background_log and _is_writing(background_log)):
+                line.close()
+            if tell_at is None and _IMPATIENCE & signal.sigpending():
+                return False
+            if tell_at is not None and time.monotonic() > tell_at:
+                tell_at = None
+                process.forget(*_IMPATIENCE)
+                say("the job has ended; waiting for nsys to write its report (Ctrl-C to leave)")
+            time.sleep(0.02)
     return True
+
+
+def _is_writing(log: IO[bytes]) -> bool:
+    about = os.fstat(log.fileno())
+    text = os.pread(log.fileno(), about.st_size, 0).replace(b"\r", b"\n")
+    # Its progress bars, because it holds back the line "Generated" until its next message.
+    done = set(re.findall(rb"100%\] (.*\.nsys-rep)", text))
+    behind = text.count(b"Capture range ended") > len(done)
+    return time.time() - about.st_mtime < (_STUCK_SECONDS if behind else _CLOSING_SECONDS)

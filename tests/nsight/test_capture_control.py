@@ -90,6 +90,12 @@ def test_another_version_of_nsys_ending_meanwhile_costs_nothing(job, nsys, older
     assert not list(job.folder.glob("autonvtx-nsys-*"))
 
 
+def test_a_large_last_report_survives_a_job_that_ends_straight_after_it(job, nsys):
+    many = "4=sys.argv[2] = 0\nfor _ in range(20_000): work()"
+    run(job, nsys, "2,4", train(5, 0, many, "5=os._exit(0)"))
+    assert [names_in(nsys.ranges(report))["work"] for report in reports(job)] == [1, 20_001]
+
+
 def test_the_loss_of_nsys_own_files_is_told(job, nsys):
     wipe = "3=import shutil; shutil.rmtree(os.environ['NSYS_SESSION_TEMP_DIR'])"
     done = under_nsys(

@@ -48,7 +48,7 @@ def test_every_window_is_whole_on_both_ranks_and_the_account_tells_the_rest(job,
     phases = [r.category for r in older_nsys.ranges(reports(job)[0]) if r.domain == "torch"]
     assert [phases.count(each) for each in ("data", "backward", "optimizer")] == [2, 2, 2]
     account = [line for line in done.stderr.splitlines() if line.startswith("autonvtx: ")]
-    assert len(account) <= 9
+    assert len(account) <= 10
     for said in (
         "ranks 0-1; steps 1-9 counted by the torch optimizer",
         "window +7-8 captured steps 7-8 on ranks 0-1",
