@@ -35,7 +35,7 @@ def command_line(line: int, command: list[str]) -> list[str]:
 def hand_over(line: socket.socket, news: int, signals: process.SignalState) -> None:
     """Sends the launcher's streams and TMPDIR, and the pipe `news` for the job's pid and status."""
     streams = [number for number in (0, 1, 2) if process.is_inherited(number)]
-    message = json.dumps([streams, os.environ.get("TMPDIR"), *signals])
+    message = json.dumps([streams, _inherited(), os.environ.get("TMPDIR"), *signals])
     socket.send_fds(line, [message.encode()], [news, *streams])
 
 
@@ -46,7 +46,7 @@ def main() -> NoReturn:
     line = socket.socket(fileno=int(sys.argv[2]))
     line.set_inheritable(False)
     message, (news, *received), _, _ = socket.recv_fds(line, 65536, 4)
-    streams, tmpdir, ignored, blocked = json.loads(message)
+    streams, own_files, tmpdir, ignored, blocked = json.loads(message)
     environment = process.inherited_environment()
     environment.pop("TMPDIR", None)
     if tmpdir is not None:
@@ -57,8 +57,9 @@ def main() -> NoReturn:
         os.closerange(0, 3)
         for number, copy in zip(streams, received, strict=True):
             os.dup2(copy, number)
-        for descriptor in (news, *received):
-            os.close(descriptor)
+        # nsys leaves some of its own open, and waits for whoever holds them.
+        for descriptor in set(_inherited()) - set(own_files):
+            os.set_inheritable(descriptor, False)
         process.become(sys.argv[3:], environment, process.SignalState(ignored, blocked))
     for descriptor in received:
         os.close(descriptor)
@@ -70,6 +71,10 @@ def main() -> NoReturn:
     _report(news, os.waitstatus_to_exitcode(os.waitpid(job, 0)[1]))
     line.recv(1)
     os._exit(0)
+
+
+def _inherited() -> list[int]:
+    return list(filter(process.is_inherited, map(int, os.listdir("/proc/self/fd"))))
 
 
 def _report(news: int, number: int) -> None:

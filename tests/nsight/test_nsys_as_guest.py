@@ -28,6 +28,13 @@ def test_streams_and_status_are_the_jobs_and_a_detached_helper_is_left(job, requ
     assert len(reports(job)) == 1
 
 
+def test_the_job_inherits_the_launchers_open_files(job, nsys):
+    with open(job.folder / "extra", "w") as extra:
+        command = (PYTHON, "-c", f"import os; os.write({extra.fileno()}, b'mine')")
+        job.run(*UNDER_NSYS, *command, pass_fds=[extra.fileno()], env=on_path(nsys))
+    assert (job.folder / "extra").read_text() == "mine"
+
+
 def test_death_by_signal_is_reproduced(job, nsys):
     job.run(*UNDER_NSYS, "--", "sh", "-c", "kill -9 $$", status=-9, env=on_path(nsys))
     assert len(reports(job)) == 1
