@@ -182,7 +182,8 @@ def _scratch() -> Iterator[str]:
         yield folder
     finally:
         # nsys may still be at work on a capture, or have left a report that fitted nowhere else.
-        if not any(path.suffix in (".qdstrm", ".nsys-rep") for path in Path(folder).rglob("*")):
+        names = (name for _, _, files in os.walk(folder) for name in files)
+        if not any(name.endswith((".qdstrm", ".nsys-rep")) for name in names):
             shutil.rmtree(folder, ignore_errors=True)
 
 
