@@ -74,10 +74,6 @@ rules:
       - lightning_fabric.wrappers:_FabricOptimizer.step
     name: Fabric.optimizer_step
     category: optimizer
-  # There the engine ends the step, and a range around it would straddle two.
-  - target: *fabric_step
-    when: {self._strategy.__class__.__name__: DeepSpeedStrategy}
-    enabled: false
   - target:
       - lightning.fabric.fabric:Fabric.save
       - lightning_fabric.fabric:Fabric.save
@@ -108,9 +104,10 @@ step:
           - pytorch_lightning.loops.training_epoch_loop:_TrainingEpochLoop.on_advance_end
         on_return: end
         finished: self.global_step
-  # Fabric has no counter. This takes over from the torch optimizer, to end steps further out.
+  # Fabric has no counter. This takes over from the torch optimizer, to end steps further out, and
+  # from DeepSpeed, whose counter stands still: Fabric steps its optimizer and not its engine.
   - source: Fabric's optimizer
-    priority: 15
+    priority: 22
     marks:
       - target: *fabric_step
         outermost: true

@@ -46,18 +46,16 @@ step:
     marks:
       - target: megatron.training.training:setup_model_and_optimizer
         on_call: claim
-      # Older releases keep the count in a global; this call shows where a resumed job starts.
+      # Not every release passes the count to train_step. This call shows where a job starts.
       - target: megatron.training.one_logger_utils:on_train_start
         on_call: claim
         finished: iteration
-      # For loops that never reach the last mark.
-      - target: megatron.training.training:train_step
+      # A skipped iteration, for one, never reaches the last mark.
+      - target: &iterations
+          - megatron.training.training:train_step
+          - megatron.training.training:dummy_train_step
         on_call: end
-      - target: megatron.training.training:train_step
-        when: {iteration.__class__.__name__: int}
-        on_call: begin
-        finished: iteration
-      - target: megatron.training.training:train_step
+      - target: *iterations
         on_call: begin
       - target: megatron.training.training:checkpoint_and_decide_exit
         on_return: end

@@ -121,6 +121,13 @@ def assert_steps_match(outcome, captured=CAPTURED):
         assert [r for r in began if r.end > step.end] == []
 
 
+def assert_only_step_3_evaluates_and_saves(outcome, domain):
+    # The job also evaluates just before step 1, which must not open that window.
+    assert min(r.start for r in outcome.ranges) == outcome.step(1).start
+    assert outcome.phases(1) == outcome.phases(4) == TRAINING_PHASES
+    assert outcome.phases(3, domain) == TRAINING_PHASES | {"evaluation", "checkpoint"}
+
+
 def assert_same_losses(launch, plain):
     expected = plain.losses()
     assert launch.losses() == {key: expected[key] for key in launch.losses()} != {}

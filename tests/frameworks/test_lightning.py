@@ -4,6 +4,7 @@ from tests.frameworks.launches import (
     TRAINING_PHASES,
     WINDOWS,
     Launch,
+    assert_only_step_3_evaluates_and_saves,
     assert_same_losses,
     assert_steps_match,
     assert_time_counts_once,
@@ -17,7 +18,7 @@ pytestmark = [pytest.mark.framework("lightning", "deepspeed"), pytest.mark.slow]
 SCRIPT = "lightning_training.py"
 ALONE = (
     *("single", "old_name", "resumed", "streamed", "two_optimizers", "over_deepspeed"),
-    *("fabric", "old_name_fabric"),
+    *("fabric", "old_name_fabric", "fabric_over_deepspeed"),
 )
 STRATEGIES = ("ddp_fork", "ddp_spawn", "ddp")
 
@@ -57,11 +58,7 @@ def test_both_ranks_capture_and_keep_their_losses(recorded, plain, strategy):
 
 
 def test_validation_and_checkpoints_belong_to_the_step_that_triggers_them(recorded):
-    (outcome,) = recorded.of("single")
-    # The sanity check runs just before step 1, and must not open its window.
-    assert min(r.start for r in outcome.ranges) == outcome.step(1).start
-    assert outcome.phases(1) == outcome.phases(4) == TRAINING_PHASES
-    assert outcome.phases(3, "lightning") == TRAINING_PHASES | {"evaluation", "checkpoint"}
+    assert_only_step_3_evaluates_and_saves(*recorded.of("single"), "lightning")
 
 
 def test_a_resumed_fit_goes_on_from_its_checkpoint(recorded):
@@ -86,6 +83,12 @@ def test_over_deepspeed_each_step_and_its_time_count_once(recorded):
     assert recorded.source(outcome) == "Lightning's global_step"
     assert outcome.names(3, "deepspeed")["DeepSpeedEngine.step"] == 2
     assert_time_counts_once(recorded, outcome)
+
+
+def test_fabric_over_deepspeed_counts_although_the_engine_does_not(recorded):
+    (outcome,) = recorded.of("fabric_over_deepspeed")
+    assert_steps_match(outcome)
+    assert outcome.facts == {"global_steps": 0}
 
 
 def test_losses_are_unchanged(recorded, plain):

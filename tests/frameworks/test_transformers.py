@@ -5,6 +5,7 @@ from tests.frameworks.launches import (
     TRAINING_PHASES,
     WINDOWS,
     Launch,
+    assert_only_step_3_evaluates_and_saves,
     assert_same_losses,
     assert_steps_match,
     assert_time_counts_once,
@@ -45,11 +46,7 @@ def test_steps_are_global_steps_across_a_short_last_accumulation(recorded, scena
 
 
 def test_evaluation_and_checkpoints_belong_to_the_step_that_triggers_them(recorded):
-    (outcome,) = recorded.of("fresh")
-    # It evaluates just before step 1 too, which must not open the window.
-    assert min(r.start for r in outcome.ranges) == outcome.step(1).start
-    assert outcome.phases(1) == outcome.phases(4) == TRAINING_PHASES
-    assert outcome.phases(3, "transformers") == TRAINING_PHASES | {"evaluation", "checkpoint"}
+    assert_only_step_3_evaluates_and_saves(*recorded.of("fresh"), "transformers")
 
 
 def test_an_override_that_calls_super_has_one_range(recorded):

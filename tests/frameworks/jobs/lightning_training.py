@@ -154,6 +154,28 @@ def fabric():
     with_fabric(lightning.fabric)
 
 
+def fabric_over_deepspeed():
+    from deepspeed_on_cpu import config
+
+    class OnCpu(lightning.fabric.strategies.DeepSpeedStrategy):
+        root_device = torch.device("cpu", 0)
+
+        def setup_environment(self):
+            self._set_world_ranks()
+            self._init_deepspeed_distributed()
+
+    join_group("fabric_over_deepspeed")
+    strategy = OnCpu(config=config(2, gradient_accumulation_steps=1))
+    fabric = lightning.fabric.Fabric(accelerator="cpu", devices=1, strategy=strategy)
+    fabric.launch()
+    layer = torch.nn.Linear(4, 1)
+    model, optimizer = fabric.setup(layer, torch.optim.AdamW(layer.parameters()))
+    for step, batch in enumerate(fabric.setup_dataloaders(batches(5)), start=1):
+        fabric.backward(witness(step, model(batch).square().sum()))
+        optimizer.step()
+    return {"global_steps": strategy.model.global_steps}
+
+
 def old_name_fabric():
     with_fabric(lightning_fabric)
 
@@ -163,5 +185,5 @@ if __name__ == "__main__":
         sys.argv[1:] = ["ddp"]
     main(
         *(single, old_name, resumed, streamed, two_optimizers, over_deepspeed),
-        *(ddp, ddp_spawn, ddp_fork, fabric, old_name_fabric),
+        *(ddp, ddp_spawn, ddp_fork, fabric, old_name_fabric, fabric_over_deepspeed),
     )

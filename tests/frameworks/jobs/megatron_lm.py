@@ -12,7 +12,7 @@ from scenarios import join_group, main, witness
 # GPU kernels, which it imports and does not use here.
 sys.modules["megatron.core.transformer.custom_layers.batch_invariant_kernels"] = mock.MagicMock()
 
-from megatron.training import get_args, initialize, pretrain  # noqa: E402
+from megatron.training import get_args, initialize, pretrain, training  # noqa: E402
 from megatron.training.arguments import core_transformer_config_from_args  # noqa: E402
 
 FLAGS = """
@@ -47,7 +47,8 @@ def run(name, *flags):
     sys.argv[1:] = [*FLAGS.split(), *flags]
     # Kernels to compile, and the GPU's random generators.
     initialize._compile_dependencies = initialize._set_random_seed = lambda *args, **kwargs: None
-    sys.modules["megatron.training.training"].set_jit_fusion_options = lambda: None
+    training.set_jit_fusion_options = lambda: None
+    training.get_batch_on_this_tp_rank, training.get_batch_on_this_cp_rank = next, len
     torch.cuda.is_available = lambda: sys._getframe(1).f_code.co_name == "initialize_megatron"
     torch.cuda.device_count = lambda: 1
     torch.cuda.get_rng_state = torch.get_rng_state
@@ -56,7 +57,7 @@ def run(name, *flags):
 
 
 def fresh():
-    run("fresh")
+    run("fresh", "--iterations-to-skip", "1")  # That is step 2.
 
 
 def resumed():
