@@ -71,17 +71,17 @@ class Cluster:
 
     def __init__(self, folder):
         self._job = Job(folder)
-        self._runs = folder / "runs"
-        self._runs.mkdir()
+        self.runs = folder / "runs"
+        self.runs.mkdir()
         bare = python_without_autonvtx(folder / "bare")
         host = Path(__file__).with_name("cluster_host.py")
         with open(folder / "host.log", "w") as log:
-            self._host = self._job.start(LOOPBACK, PYTHON, host, bare, self._runs, stderr=log)
+            self._host = self._job.start(LOOPBACK, PYTHON, host, bare, self.runs, stderr=log)
         about = self._answer()
         self.spools, self.is_apart = Path(about["spools"]), about["is_apart"]
 
     def run(self, name, *options, command, env=None):
-        out = self._runs / name
+        out = self.runs / name
         done = self.execute(*AUTONVTX, "run", "--out", out, *options, "--", *command, env=env)
         return Outcome(out, *done)
 

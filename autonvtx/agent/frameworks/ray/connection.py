@@ -57,8 +57,7 @@ class DriverConnection(Connection):
 
     def close(self) -> None:
         super().close()
-        if not self.session.journal.broken:
-            self._driver.leave()
+        self._driver.leave()
 
 
 class WorkerConnection(Connection):

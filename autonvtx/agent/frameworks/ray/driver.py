@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from autonvtx.agent.frameworks.ray import mailbox as keys
 from autonvtx.agent.frameworks.ray.errands import Trip, run_trips
 from autonvtx.agent.frameworks.ray.fetching import Fetcher, in_words
 from autonvtx.agent.frameworks.ray.mailbox import Mailbox
+from autonvtx.agent.identity import is_selected
 from autonvtx.agent.journal import Journal
 from autonvtx.run_folder.reader import read_run
 
@@ -22,6 +24,7 @@ _PATIENCE_SECONDS = 90.0
 # Each probe starts a worker, so on a large shared cluster only the job's own nodes get one.
 _MOST_PROBED = 32
 _ORDERLY_DEATHS = ("OUT_OF_SCOPE", "REF_DELETED", "OWNER_DIED")
+_MISSED = "not instrumented; install autonvtx in the Python of that runtime_env"
 
 Actor = dict[str, Any]  # a row of Ray's table
 
@@ -45,6 +48,8 @@ class Driver:
         self._stopped.set()
         if self._spool:
             self._thread.join()
+        if self._journal.broken:
+            return
         self._mailbox.put(keys.OVER)
         holds = self._mailbox.wait_for_holds(None)
         job = ray.JobID.from_hex(self._mailbox.job)
@@ -124,11 +129,13 @@ class Driver:
                 fates[role, "restarted"] += 1
             if _was_killed(actor):
                 fates[role, "killed"] += 1
-            elif actor["ActorID"] not in roles and actor["State"] == "ALIVE":
-                fates[role, "not instrumented (is autonvtx in its runtime_env?)"] += 1
+            elif actor["ActorID"] not in roles and actor["State"] in ("ALIVE", "DEAD"):
+                fates[role, _MISSED] += 1
+        any_rank = replace(self._journal.plan.settings, ranks=None)
         for (role, fate), count in sorted(fates.items()):
             subject = f"an actor {role} was" if count == 1 else f"{count} actors {role} were"
-            self._journal.note("actors", f"{subject} {fate}")
+            is_loss = fate == _MISSED and is_selected(any_rank, None, role)
+            self._journal.note("actors", f"{subject} {fate}", is_loss)
 
 
 def _was_killed(actor: Actor) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
-import sys
+import site
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -56,8 +56,5 @@ def with_stub(runtime_env: Any, inherited: str | None = None) -> Any:
 
 @functools.cache
 def _is_installed() -> bool:
-    return any(os.path.exists(os.path.join(entry, "autonvtx.pth")) for entry in _site_folders())
-
-
-def _site_folders() -> list[str]:
-    return [entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))]
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    return any(os.path.exists(os.path.join(folder, "autonvtx.pth")) for folder in folders)

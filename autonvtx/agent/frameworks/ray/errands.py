@@ -30,6 +30,8 @@ def run_trips(
 
     def go_on(node: str, answer: futures.Future[Any] | None) -> None:
         try:
+            if not ray.is_initialized():  # A task would start a new cluster.
+                raise ConnectionError("the job has left Ray")
             errand = trips[node].send(answer.result() if answer else None)
             there = task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, False))
             # Not ray.get, which would show among the job's ranges.

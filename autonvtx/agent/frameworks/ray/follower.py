@@ -38,6 +38,8 @@ class Follower:
         self._is_open = False  # in a step, or between two steps of a window
         self._arrived: list[tuple[int, str]] = []  # see `expect`
         self._running = 0
+        # Only the thread that switched `--shapes` on can switch it off, in one of its next calls.
+        self._tool_is_due = False
         self._step_began = self._last_call = 0.0
         self._hold: str | None = None
         self._hold_state = ""
@@ -54,9 +56,11 @@ class Follower:
 
         `name` is None for Ray's own methods, which may run on a stack too small for a profiler.
         """
-        if not (self._arrived or self._is_open or is_blind):
+        if not (self._arrived or self._is_open or is_blind or self._tool_is_due):
             return False
         with self._guarded():
+            if self._tool_is_due and name:
+                self._session.tool.poll()
             if self._arrived:
                 own = (each for each in self._arrived if each[0] == threading.get_ident())
                 self._arrived.remove(arrival := next(own, self._arrived[0]))
@@ -96,11 +100,19 @@ class Follower:
                 yield
             except Exception as error:
                 self._session.journal.error("following the controller's steps", error)
+                self._give_up()
             finally:
                 self._own.following = outer
 
+    def _give_up(self) -> None:
+        """Or a store that does not answer would hold up every call."""
+        self._stopped.set()
+        self._end_step(None, finished=False)
+        self._is_open = False
+        self._session.capture.step_aside()
+
     def _follow_current(self) -> bool:
-        if not self._session.identity.selected:
+        if self._stopped.is_set() or not self._session.identity.selected:
             return False
         (text,) = self._mailbox.get(keys.CURRENT)
         if text is None:
@@ -216,6 +228,7 @@ class Follower:
     def _close(self) -> None:
         self._is_open = False
         self._session.capture.step_aside()
+        self._tool_is_due = self._session.plan.settings.shapes and self._hold is not None
         if self._hold and self._last and self._last.windows:
             self._on_close()
         self._set_hold(None)

@@ -24,7 +24,7 @@ class Leader:
         self.following: int | None = None  # the thread that is passing on a caller's step
         self._stamp: Stamp | None = None
         self._serial = 0
-        self._called = self._window_closed = False
+        self._called = self._window_closed = self._has_failed = False
         self._shown: str | None = None
         # Workers are told of an end before this process stops its profiler, and awaited after.
         self._last_to_hear = _AfterCapture(self._step_has_ended)
@@ -45,7 +45,7 @@ class Leader:
             try:
                 self._mailbox.put(keys.CURRENT, stamp)
             except Exception as error:
-                self._session.journal.error("telling Ray's workers of a step", error)
+                self._give_up(error)
 
     def step_begins(self, step: Step) -> None:
         if self.following == get_ident():
@@ -58,7 +58,7 @@ class Leader:
             self._step_has_ended()
         self._serial += 1
         self._stamp = self.outgoing = None
-        if source and (windows or schedule is None):
+        if source and (windows or schedule is None) and not self._has_failed:
             where = self._mailbox.job, self._name, self._serial
             self._stamp = Stamp(*where, *step, source.name, source.priority, windows)
             self.outgoing = self._stamp.to_text()
@@ -87,17 +87,24 @@ class Leader:
                 self._shown = None
                 self._mailbox.remove(keys.CURRENT)
         except Exception as error:
-            self._session.journal.error("telling Ray's workers of a step", error)
+            self._give_up(error)
 
     def _step_has_ended(self) -> None:
-        if self._window_closed:
+        if self._session.capture.schedule is None:
+            self._called = False
+        elif self._window_closed:
             called, self._called, self._window_closed = self._called, False, False
             try:
                 if called:
                     self._mailbox.wait_for_holds(self._name)
                 self._on_close()
             except Exception as error:
-                self._session.journal.error("waiting for Ray's workers", error)
+                self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        """Or a store that does not answer would hold up every step."""
+        self._has_failed, self._stamp, self.outgoing = True, None, None
+        self._session.journal.error("telling Ray's workers of a step", error)
 
 
 class _AfterCapture:

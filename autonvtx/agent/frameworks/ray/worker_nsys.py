@@ -1,7 +1,7 @@
 """Puts a starting worker under an nsys of its own.
 
 Ray kills a worker together with its children and its process group, so an nsys among them would die
-before it had written its report. Instead nsys runs detached, on a small program that hands over the
+before it had written its report. Instead nsys runs detached, on `nsys_keeper`, which hands over the
 environment that nsys gave it. The worker starts over in that environment, with its interpreter,
 pid and streams unchanged.
 """
@@ -18,7 +18,7 @@ from dataclasses import replace
 
 from autonvtx import nsys_command, nsys_reports
 from autonvtx.agent import identity
-from autonvtx.agent.frameworks.ray import courier, environment
+from autonvtx.agent.frameworks.ray import courier, environment, nsys_keeper
 from autonvtx.agent.journal import Journal
 from autonvtx.agent.tools.choice import attached_profiler
 from autonvtx.agent.tools.nvtx_ranges import why_no_domains
@@ -31,22 +31,7 @@ from autonvtx.run_folder.report_names import NSYS_OUTPUT_VARIABLE
 _TRIGGER = "PYTHON_AUTONVTX_RAY_TRIGGER"
 _START_SECONDS = 30.0  # Ray gives a worker 60 to register.
 
-# It lives as long as nsys is to: until the worker is gone, or the driver asks for the reports.
-_KEEPER = """
-import json, os, sys, time
-handover, worker, finish = sys.argv[1:]
-with open(os.open(handover + "~", os.O_CREAT | os.O_WRONLY, 0o600), "w") as file:
-    json.dump(dict(os.environ), file)
-os.rename(handover + "~", handover)
-try:
-    with open("/proc/%s/stat" % worker, "rb", 0) as stat:
-        is_zombie = lambda: os.pread(stat.fileno(), 999, 0).rpartition(b") ")[2].startswith(b"Z")
-        while not (os.path.exists(finish) or is_zombie()):
-            time.sleep(0.2)
-except OSError:
-    pass
-"""
-_DETACHED = '("$@"; : > "$0") &'
+_DETACHED = '("$@" && rm -rf "$TMPDIR"; : > "$0") &'
 
 
 def enter(plan: Plan, journal: Journal) -> None:
@@ -84,10 +69,13 @@ def _start_nsys(plan: Plan) -> dict[str, str]:
     )
     profile = _profile_command(nsys, plan, output, trigger, extra)
     finish = os.path.join(control, courier.FINISH)
-    keeper = [sys.executable, "-S", "-c", _KEEPER, handover, str(os.getpid()), finish]
+    keeper = [sys.executable, "-S", nsys_keeper.__file__, handover, str(os.getpid()), finish]
+    if any(word.endswith(":async") for word in profile):
+        keeper.append(log)
     with open(log, "wb") as file:
         subprocess.run(
             ["/bin/sh", "-c", _DETACHED, done, *profile, *keeper],
+            env={**os.environ, "TMPDIR": nsys_command.private_tmpdir()},
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
@@ -101,9 +89,13 @@ def _start_nsys(plan: Plan) -> dict[str, str]:
     with open(handover) as text:
         given = json.load(text)
     os.unlink(handover)
-    # The shell in between has its own idea of these.
-    given.update({name: os.environ[name] for name in os.environ.keys() - given.keys()})
-    return {**given, NSYS_OUTPUT_VARIABLE: os.path.basename(output), _TRIGGER: trigger}
+    del given["TMPDIR"]
+    return {
+        **os.environ,
+        **given,
+        NSYS_OUTPUT_VARIABLE: os.path.basename(output),
+        _TRIGGER: trigger,
+    }
 
 
 def _profile_command(

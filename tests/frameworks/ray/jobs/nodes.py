@@ -1,4 +1,4 @@
-"""Actors on each node. Usage: nodes.py [kill | crash | await-report FOLDER]"""
+"""Actors on each node. Usage: nodes.py [kill | kill-driver | crash | await-report]"""
 
 import glob
 import json
@@ -28,6 +28,8 @@ class Learner:
             "parent": os.path.basename(os.readlink(f"/proc/{os.getppid()}/exe")),
             "profiled": "NVTX_INJECTION64_PATH" in os.environ,
             "autonvtx": "autonvtx" in sys.modules,
+            "node": ray.get_runtime_context().get_node_id(),
+            "submitted": os.environ.get("SUBMITTED"),
             "sees_run": os.path.exists(os.environ["RUN"]),
         }
 
@@ -67,8 +69,11 @@ actors = {
 about = {name: ray.get(actor.about.remote()) for name, actor in actors.items()}
 results = [train_step(step) for step in range(1, 4)]
 if mode == "kill":
+    time.sleep(1)  # A killed process takes its last few milliseconds of ranges with it.
     for actor in actors.values():
         ray.kill(actor)
+if mode == "kill-driver":
+    os.kill(os.getpid(), signal.SIGKILL)
 early = []
 for _ in range(600 if mode == "await-report" else 0):
     if early := glob.glob(f"{os.environ['RUN']}/reports/Learner*.nsys-rep"):

@@ -13,6 +13,7 @@ from verl.single_controller.ray import (
     create_colocated_worker_cls,
 )
 from verl.utils.profiler import DistProfiler, ProfilerConfig
+from verl.utils.profiler.config import NsightToolConfig
 
 
 class Actor(Worker):
@@ -26,7 +27,8 @@ class Actor(Worker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def enable_own_profiler(self):
-        self.profiler = DistProfiler(self.rank, ProfilerConfig("nsys", enable=True, all_ranks=True))
+        config = ProfilerConfig(tool="nsys", enable=True, all_ranks=True)
+        self.profiler = DistProfiler(self.rank, config, NsightToolConfig())
 
     def helper(self, step):
         return 10 * step
