@@ -32,7 +32,7 @@ SCRIPT = """
     class Model:
         def forward(self): return fallback()
 
-    def main():
+    def train():
         print(early, work(2), Model().forward())
         if sys.argv[1:]:
             with multiprocessing.get_context(sys.argv[1]).Pool(1) as pool:
@@ -41,10 +41,10 @@ SCRIPT = """
             print(sys.getprofile(), "autonvtx" in repr(sys.gettrace()).lower())
 
     if __name__ == "__main__":
-        main()
+        train()
 """
-NAMES = ("work", "fallback", "Model.forward", "main")
-ONCE = {"work": 2, "fallback": 1, "Model.forward": 1, "main": 1}
+NAMES = ("work", "fallback", "Model.forward", "train")
+ONCE = {"work": 2, "fallback": 1, "Model.forward": 1, "train": 1}
 
 
 def rules(module="__main__"):
@@ -80,7 +80,7 @@ def test_children_of_multiprocessing(job, method, imports):
     job.write("train.py", SCRIPT)
     both_ways(job, rules(), "train.py", method)
     ranges = job.ranges()
-    parent = next(r.pid for r in ranges if r.name == "main")
+    parent = next(r.pid for r in ranges if r.name == "train")
     assert names_in([r for r in ranges if r.pid == parent]) == ONCE
     assert names_in([r for r in ranges if r.pid != parent]) == {"work": 2 + imports}
 
