@@ -34,6 +34,8 @@ test-pythons:
 
 bench: $(VENV)/.tests $(VENV)/.frameworks nsys
 	$(BIN)/python -m benchmarks
+	$(BIN)/python benchmarks/ray_call.py
+	$(BIN)/python benchmarks/report_scale.py
 
 gpu-check: $(VENV)/.project
 	$(BIN)/python -m benchmarks.gpu_check

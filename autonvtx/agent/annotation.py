@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from autonvtx.agent import arguments, boot, probes
+from autonvtx.agent.introspection import around, function_of
 from autonvtx.agent.patcher import Patcher, site_of
 from autonvtx.agent.probe_maker import OVERLAPPING_SHAPES
 from autonvtx.agent.probes import Entered, Probe
@@ -27,7 +28,8 @@ class annotate:
     """A range around a `with` block or a decorated function. Does nothing unless autonvtx is on."""
 
     def __new__(cls, name: Any = None, **options: Any) -> Any:
-        return cls(**options)(name) if callable(name) else super().__new__(cls)  # bare @annotate
+        is_bare_decorator = callable(function_of(name))
+        return cls(**options)(name) if is_bare_decorator else super().__new__(cls)
 
     def __init__(
         self,
@@ -39,7 +41,10 @@ class annotate:
         payload: int | float | None = None,
     ) -> None:
         self._name = name and str(name)[:LONGEST_NAME]
-        self._payload = None if payload is None else arguments.as_number(payload)
+        try:
+            self._payload: int | float | None = arguments.as_number(payload)
+        except TypeError:  # None, or a tensor, whose value would be a wait for the GPU
+            self._payload = None
         rgb = parse_color(color) if isinstance(color, str) else color
         self._style = str(domain), category, rgb
         self._open: list[Entered] = []
@@ -47,12 +52,12 @@ class annotate:
             boot.current.agent()
 
     def __call__(self, function: Function) -> Function:
-        wrapper = Patcher(Plan(), BOARD).wrap(function)
+        wrapper = Patcher(Plan(), BOARD).wrap(inner := function_of(function))
         site = site_of(wrapper)
         assert site is not None
-        name = self._name or getattr(function, "__qualname__", type(function).__name__)
+        name = self._name or getattr(inner, "__qualname__", type(inner).__name__)
         _bind(site, self._label(str(name), site.shape in OVERLAPPING_SHAPES), self._payload)
-        return cast(Function, wrapper)
+        return cast(Function, around(function, wrapper))
 
     def __enter__(self) -> None:
         label = self._label(self._name or "block", overlaps=True)

@@ -11,8 +11,8 @@ from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from autonvtx.agent.introspection import is_class
 from autonvtx.agent.probes import Args, Condition, Kwargs
-from autonvtx.agent.targets import is_class
 from autonvtx.expressions import ArgumentPath, parse_path
 from autonvtx.plan import Conditions
 

@@ -15,6 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
+    from autonvtx.agent.own_imports import OwnImports
     from autonvtx.agent.runtime import Agent
 
 # Where a wrapper that was pickled by value looks for its way back. See `Site.__reduce__`.
@@ -54,7 +55,9 @@ class Boot:
             from autonvtx.agent.main_hook import watch_main
 
             watch_main(self)
-        if any(name in self._packs or name in self.user_packages for name in list(sys.modules)):
+        # The agent needs the standard library, so it cannot wait until that is half imported.
+        standard = sys.stdlib_module_names if self.user_packages.exact else ()
+        if any(map(self._wants, (*sys.modules, *standard))):
             self.agent()
 
     def detach(self) -> None:
@@ -69,9 +72,10 @@ class Boot:
         if not self._loaded:
             self._loaded = True
             try:
-                from autonvtx.agent.runtime import Agent
+                with _own_imports():
+                    from autonvtx.agent.runtime import Agent
 
-                self._agent = Agent.from_variables(self._environ)
+                    self._agent = Agent.from_variables(self._environ)
                 self._agent.catch_up()
             except Exception as error:
                 from autonvtx.messages import say
@@ -104,9 +108,10 @@ def start() -> None:
     if current or is_disabled() or _program() == "autonvtx":
         return
     if variables.OWNED not in environ:
-        from autonvtx.agent.ownership import take_ownership
+        with _own_imports():
+            from autonvtx.agent.ownership import take_ownership
 
-        take_ownership()
+            take_ownership()
     # A plan from another release is the business of that release's stub.
     if environ.get(variables.PLAN, "").partition("/")[0] == __version__:
         attach({name: environ[name] for name in environ if name.startswith(variables.PLAN)})
@@ -128,6 +133,12 @@ def detach() -> None:
 
 def is_disabled() -> bool:
     return os.environ.get(variables.DISABLE, "").strip().lower() in variables.TRUE_WORDS
+
+
+def _own_imports() -> "OwnImports":
+    from autonvtx.agent.own_imports import OwnImports
+
+    return OwnImports()
 
 
 def _program() -> str:

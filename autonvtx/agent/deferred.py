@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Generator
-from types import CoroutineType
+from inspect import GEN_CREATED, getgeneratorstate
+from types import CoroutineType, GeneratorType
 from typing import Any
 
 from autonvtx.agent import probes
-from autonvtx.agent.probes import Args, Kwargs
+from autonvtx.agent.probes import Args, Entered, Kwargs
 from autonvtx.agent.sites import Site
+
+# For these, `Site.adopt` is given the function to call in place of its result.
+DELEGATING_SHAPES = ("returns coroutine", "returns generator")
 
 
 class Resumptions:
@@ -49,8 +53,7 @@ class Resumptions:
         return item
 
 
-async def _awaited(site: Site, awaitable: Awaitable[Any], args: Args, kwargs: Kwargs) -> Any:
-    entered = probes.enter(site.probe, args, kwargs)
+async def _awaited(awaitable: Awaitable[Any], entered: Entered) -> Any:
     try:
         result = await awaitable
     except BaseException:
@@ -61,12 +64,42 @@ async def _awaited(site: Site, awaitable: Awaitable[Any], args: Args, kwargs: Kw
 
 
 def async_resumption(site: Site, resumption: Awaitable[Any], args: Args, kwargs: Kwargs) -> Any:
-    return resumption if site.probe is None else _awaited(site, resumption, args, kwargs)
+    if site.probe is None:
+        return resumption
+    return _awaited(resumption, probes.enter(site.probe, args, kwargs))
 
 
-def returned_coroutine(site: Site, result: Any, args: Args, kwargs: Kwargs) -> Any:
-    if site.probe is None or type(result) is not CoroutineType:
+def _call(site: Site, function: Any, args: Args, kwargs: Kwargs) -> tuple[Any, Entered]:
+    entered = probes.enter(site.probe, args, kwargs)
+    try:
+        return function(*args, **kwargs), entered
+    except BaseException:
+        probes.fail(entered)
+        raise
+
+
+def call_for_coroutine(site: Site, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """One range, from the call to the end of any coroutine that it returns."""
+    result, entered = _call(site, function, args, kwargs)
+    if entered is None or type(result) is not CoroutineType:
+        probes.leave(entered)
         return result
-    timed: Any = _awaited(site, result, args, kwargs)
+    return _named_like(result, _awaited(result, entered))
+
+
+def call_for_generator(site: Site, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A range for the call, and one for each resumption of any fresh generator that it returns."""
+    result, entered = _call(site, function, args, kwargs)
+    probes.leave(entered)
+    if type(result) is not GeneratorType or getgeneratorstate(result) != GEN_CREATED:
+        return result
+    return _named_like(result, _resumed(Resumptions(site, result, args, kwargs)))
+
+
+def _resumed(resumptions: Resumptions) -> Generator[Any, Any, Any]:
+    return (yield from resumptions)
+
+
+def _named_like(result: Any, timed: Any) -> Any:
     timed.__name__, timed.__qualname__ = result.__name__, result.__qualname__
     return timed

@@ -8,12 +8,21 @@ import os
 import sys
 from typing import Any
 
+from autonvtx.agent.own_imports import OwnImports
+
 # Where the process that made the plan had them.
 folders: dict[str, str] = {}
 
 
 def load(name: str) -> Any:
     """Raises ImportError if the package is nowhere, or was built for another Python."""
+    if (module := sys.modules.get(name)) is not None:
+        return module
+    with OwnImports():
+        return _load(name)
+
+
+def _load(name: str) -> Any:
     package = name.partition(".")[0]
     if package in sys.modules or package not in folders or importlib.util.find_spec(package):
         return importlib.import_module(name)

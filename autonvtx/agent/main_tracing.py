@@ -6,11 +6,20 @@ import dis
 import sys
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 MAIN_MODULES = ("__main__", "__mp_main__")
 _STORES = ("STORE_NAME", "STORE_GLOBAL")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _FREE_MONITORING_IDS = (4, 3)
+# A tracer slows every call in the process. Importing a whole training stack takes a few million.
+_MOST_TRACED_CALLS = 20_000_000
+
+
+class _Store(NamedTuple):
+    due: int  # the last line that runs before the store
+    until: int  # the last line of any loop around it, which may store it again
+    name: str
 
 
 class Definitions:
@@ -19,36 +28,50 @@ class Definitions:
     def __init__(
         self,
         code: CodeType,
-        wanted: Callable[[str], bool],
+        wanted: Callable[[str, bool], bool],
         defined: Callable[[dict[str, Any], list[str]], None],
+        gave_up: Callable[[], None],
     ) -> None:
+        """`wanted` is given a name, and whether a `def`, `class` or `lambda` makes its value."""
         self.code = code
-        self._defined = defined
-        self.pending = sorted((store for store in _stores(code) if wanted(store[1])), reverse=True)
+        self._defined, self.gave_up = defined, gave_up
+        self.pending = sorted(_stores(code, wanted), reverse=True)
+        self._looping: dict[_Store, int] = {}  # with the id of the value last reported
 
     def reached(self, frame: FrameType, line: float) -> bool:
         """Reports what is due, and returns whether anything is left to wait for."""
-        if frame.f_globals.get("__name__") not in MAIN_MODULES:
+        names = frame.f_globals
+        if names.get("__name__") not in MAIN_MODULES:
             return False
-        due = []
-        while self.pending and self.pending[-1][0] < line:
-            due.append(self.pending.pop()[1])
+        while self.pending and self.pending[-1].due < line:
+            self._looping[self.pending.pop()] = 0
+        due = [store for store, seen in self._looping.items() if id(names.get(store.name)) != seen]
         if due:
-            self._defined(frame.f_globals, due)
-        return bool(self.pending)
+            self._defined(names, [store.name for store in due])
+        self._looping = {s: id(names.get(s.name)) for s in self._looping if line <= s.until}
+        return bool(self.pending or self._looping)
 
 
-def _stores(code: CodeType) -> Iterable[tuple[int, str]]:
-    """Each stored name, with the last line that runs before the store."""
+def _stores(code: CodeType, wanted: Callable[[str, bool], bool]) -> Iterable[_Store]:
     line_starts = dict(dis.findlinestarts(code))
     line = last_line = 0
-    for instruction in dis.get_instructions(code):
-        line = line_starts.get(instruction.offset) or line
+    defines, lines, loops, stores = False, {}, [], []
+    for each in dis.get_instructions(code):
+        lines[each.offset] = line = line_starts.get(each.offset) or line
         last_line = max(last_line, line)
-        if instruction.opname in _STORES:
-            yield last_line, instruction.argval
-        if instruction.opname in (*_STORES, "POP_TOP"):
-            last_line = 0
+        defines = defines or (
+            isinstance(each.argval, CodeType) and each.argval.co_name not in _COMPREHENSIONS
+        )
+        # The other backward jumps return from exception handlers, which are compiled out of line.
+        if "JUMP" in each.opname and each.argval in lines and lines[each.argval] <= line:
+            body = range(each.argval, each.offset + 1)
+            loops.append((body, max(lines.get(offset, 0) for offset in body)))
+        if each.opname in _STORES and wanted(each.argval, defines):
+            stores.append((each.offset, last_line, each.argval))
+        if each.opname in (*_STORES, "POP_TOP"):
+            last_line, defines = 0, False
+    for offset, due, name in stores:
+        yield _Store(due, max((end for body, end in loops if offset in body), default=0), name)
 
 
 def follow(definitions: Definitions, running: FrameType | None = None) -> bool:
@@ -95,6 +118,7 @@ class _Tracer:
     def __init__(self, definitions: Definitions, previous: Any) -> None:
         self._definitions = definitions
         self._previous = previous
+        self._calls = 0
 
     def start(self, running: FrameType | None) -> None:
         if running:
@@ -102,6 +126,10 @@ class _Tracer:
         sys.settrace(self._on_call)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        self._calls += 1
+        if self._calls == _MOST_TRACED_CALLS:
+            sys.settrace(self._previous)
+            self._definitions.gave_up()
         return self._on_event if frame.f_code is self._definitions.code else None
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> Any:

@@ -45,7 +45,7 @@ class Matcher:
             indices.update(self._users.get(name, ()))
         return sorted(indices)
 
-    def wanted_names(self, module_names: Iterable[str]) -> Callable[[str], bool]:
+    def wanted_names(self, module_names: Iterable[str]) -> Callable[[str, bool], bool]:
         """Tells whether a top-level name of these modules may be a target, or hold one."""
         heads = {
             qualname.partition(".")[0]
@@ -56,23 +56,25 @@ class Matcher:
         }
         # A star may span dots, as in `*Norm.*` or `*forward`.
         patterns = [re.sub(r"\*.*", "*", head) for head in heads if has_wildcard(head)]
-        return lambda name: name in heads or any(fnmatchcase(name, each) for each in patterns)
+        return lambda name, is_definition: (
+            name in heads or (is_definition and any(fnmatchcase(name, each) for each in patterns))
+        )
 
     def apply(
         self, name: str, module: object, only: list[str] | None = None, complete: bool = True
     ) -> None:
         """With `complete` false the module is still executing, so a missing name may yet come."""
         swaps, owners = Swaps(), dict[int, object]()
-        for index in self.selectors_for(name):
+        # A function's first rule decides its wrapper's kind, and `call` suits any kind.
+        indices = self.selectors_for(name)
+        for index in sorted(indices, key=lambda at: self._targets[at].selector.kind == "call"):
             try:
                 self._apply_selector(index, name, module, only, complete, swaps, owners)
             except Exception as error:
                 selector = self._targets[index].selector
                 self._journal().error(f"applying {selector.target} ({selector.origin})", error)
         if swaps.pairs:
-            for owner in owners.values():
-                aliases.rebind_names(owner, swaps)
-            aliases.rebind_everywhere(swaps)
+            self._patcher.reach_other_holders(owners.values(), swaps)
 
     def _apply_selector(
         self,
@@ -88,6 +90,8 @@ class Matcher:
         selector = target.selector
         search = target.search(name, module, only)
         problem = search.problem
+        if has_wildcard(selector.target) and not search.bases:
+            problem = problem or "the pattern takes nothing that its module defines"
         if (search.found or search.bases) and not requirements.is_met(selector.requires):
             self._journal().event_once("skipped", quiet=True, selector=index)
             return

@@ -7,6 +7,7 @@ import os
 import sys
 
 from autonvtx import transport, variables
+from autonvtx.agent.own_imports import OwnImports
 from autonvtx.errors import UsageError
 from autonvtx.messages import say
 from autonvtx.plan import Plan
@@ -45,8 +46,9 @@ def publish(plan: Plan) -> Plan:
 def give_account(plan: Plan) -> None:
     if os.getpid() == _owner:
         try:
-            from autonvtx.account.closing import say_account
+            with OwnImports():
+                from autonvtx.account.closing import say_account
 
-            say_account(plan)
+                say_account(plan)
         except Exception as error:
             say(f"cannot give the closing account: {error!r}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import weakref
 from collections.abc import Iterable
@@ -11,23 +10,25 @@ from typing import Any
 
 from autonvtx.agent import aliases, deferred, libraries, probes, wrappers
 from autonvtx.agent.aliases import Swaps
+from autonvtx.agent.deferred import DELEGATING_SHAPES
+from autonvtx.agent.introspection import around, function_of, is_class, is_proxy, namespace_of
 from autonvtx.agent.probes import Args, Kwargs
 from autonvtx.agent.sites import Binding, Site, Switchboard
-from autonvtx.agent.targets import Found, function_of, is_class, is_proxy, namespace_of
+from autonvtx.agent.targets import Found
 from autonvtx.plan import Plan
 
 # Shapes whose wrapper hands the call's result to `Site.adopt`.
 _ADOPTERS: dict[str, Any] = {
     "generator": deferred.Resumptions,
     "async generator": deferred.async_resumption,
-    "returns coroutine": deferred.returned_coroutine,
+    "returns coroutine": deferred.call_for_coroutine,
+    "returns generator": deferred.call_for_generator,
 }
 
 
 def site_of(function: Any) -> Site | None:
-    if cell := wrappers.cell_of(function, wrappers.SITE):
-        return cell.cell_contents if type(cell.cell_contents) is Site else None
-    return function._self_site if is_proxy(function) else None
+    site = function._self_site if is_proxy(function) else wrappers.site_in(function)
+    return site if type(site) is Site else None
 
 
 class Patcher:
@@ -35,7 +36,9 @@ class Patcher:
         self._plan, self._board = plan, board
         # By the id of the original, which its wrapper keeps alive.
         self._wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._places: list[tuple[weakref.ref[Any], str, bool]] = []
+        self._in_place: weakref.WeakSet[FunctionType] = weakref.WeakSet()
+        # For each wrapper's id: the owners and names under which it was put, and if those are new.
+        self._places: dict[int, list[tuple[weakref.ref[Any], str, bool]]] = {}
 
     def patch(self, found: Found, binding: Binding, kind: str, swaps: Swaps) -> None:
         """Adds any new wrapper to `swaps`."""
@@ -44,17 +47,39 @@ class Patcher:
         else:
             _bind(self._install(found, kind, swaps), binding)
 
+    def reach_other_holders(self, owners: Iterable[object], swaps: Swaps) -> None:
+        for owner in owners:
+            aliases.rebind_names(owner, swaps)
+        undone, not_functions = Swaps(), Swaps()
+        for pair in swaps.pairs.values():
+            if type(pair[0]) is not FunctionType:
+                not_functions.add(*pair)
+            elif aliases.is_held_elsewhere(pair):
+                self.move_into(*pair)
+                undone.add(*reversed(pair))
+        self._put_back(undone)
+        for owner in owners if undone.pairs else ():
+            aliases.rebind_names(owner, undone)
+        aliases.rebind_imported_names(not_functions)
+
+    def move_into(self, original: FunctionType, wrapper: FunctionType) -> None:
+        """Makes `original` itself do what `wrapper` does."""
+        site: Any = site_of(wrapper)
+        wrappers.wrap_in_place(original, site)
+        site.code = original.__code__
+        self._board.exempt(site.code)
+        self._in_place.add(original)
+        self._wrappers.pop(id(original), None)
+
     def restore(self) -> None:
-        swaps = Swaps((wrapper, _original(wrapper)) for wrapper in self._wrappers.values())
-        for reference, name, added in self._places:
-            value = namespace_of(owner := reference()).get(name)
-            if (function := function_of(value)) is not swaps(function):
-                if added:
-                    delattr(owner, name)
-                else:
-                    aliases.store(owner, name, _around(value, swaps(function)))
-        self._places.clear()
-        aliases.rebind_everywhere(swaps, always=True)
+        swaps = Swaps()
+        for wrapper in list(self._wrappers.values()):
+            site: Any = site_of(wrapper)
+            swaps.add(wrapper, site.function)
+        self._put_back(swaps)
+        aliases.rebind_imported_names(swaps)
+        for function in list(self._in_place):
+            wrappers.unwrap_in_place(function)
 
     def wrap(self, function: Any, kind: str = "call") -> Any:
         """The wrapper of `function`, which may be that wrapper already."""
@@ -65,6 +90,18 @@ class Patcher:
         wrapper = self._new_wrapper(function, kind)
         self._wrappers[id(function)] = wrapper
         return wrapper
+
+    def _put_back(self, originals: Swaps) -> None:
+        for key, (wrapper, original) in originals.pairs.items():
+            for reference, name, added in self._places.pop(key, ()):
+                value = namespace_of(owner := reference()).get(name)
+                if function_of(value) is wrapper:
+                    if added:
+                        delattr(owner, name)
+                    else:
+                        aliases.store(owner, name, around(value, original))
+                if is_class(owner):
+                    aliases.rebind_names(owner, originals)
 
     def new_site(self, shape: str, function: Any) -> Site:
         site = Site(self._board, shape, function)
@@ -80,10 +117,10 @@ class Patcher:
 
     def _new_wrapper(self, function: Any, kind: str) -> Any:
         shape = wrappers.shape_of(function)
-        if kind != "call" and shape == "plain":
+        if kind != "call" and shape in ("plain", *DELEGATING_SHAPES):
             shape = kind
         site = self.new_site(shape, function)
-        if type(function) is FunctionType:
+        if type(function) in (FunctionType, functools._lru_cache_wrapper):
             wrapper = wrappers.wrap_function(function, site, shape)
             site.code = wrapper.__code__
             self._board.exempt(site.code)
@@ -100,10 +137,11 @@ class Patcher:
         wrapper = self.wrap(function, kind)
         if wrapper is not function:
             added = found.attribute not in names
-            _apply(found.owner, found.attribute, _around(value, wrapper))
+            _apply(found.owner, found.attribute, around(value, wrapper))
             swaps.add(function, wrapper)
             if is_class(found.owner) or type(found.owner).__weakrefoffset__:
-                self._places.append((weakref.ref(found.owner), found.attribute, added))
+                place = weakref.ref(found.owner), found.attribute, added
+                self._places.setdefault(id(wrapper), []).append(place)
         site = site_of(wrapper)
         assert site is not None
         return site
@@ -165,22 +203,3 @@ def _apply(owner: Any, name: str, value: Any) -> None:
         libraries.load("wrapt").apply_patch(owner, name, value)
     except Exception:  # An owner that guards its attributes, or an environment without wrapt.
         aliases.store(owner, name, value)
-
-
-def _original(wrapper: Any) -> Any:
-    cell = wrappers.cell_of(wrapper, wrappers.ORIGINAL)
-    return cell.cell_contents if cell else wrapper.__wrapped__
-
-
-def _around(value: Any, function: Any) -> Any:
-    """A descriptor like `value` with `function` inside it. The reverse of `function_of`."""
-    kind = type(value)
-    if issubclass(kind, staticmethod | classmethod):
-        return kind(function)
-    if issubclass(kind, property):
-        return value.getter(function)
-    if issubclass(kind, functools.cached_property | functools.partialmethod):
-        value = copy.copy(value)
-        value.func = function
-        return value
-    return function

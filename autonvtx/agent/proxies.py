@@ -3,32 +3,39 @@ object behind a `with` block."""
 
 from __future__ import annotations
 
-from types import MethodType
+import functools
 from typing import Any
 
 from autonvtx.agent import libraries, probes
+from autonvtx.agent.deferred import DELEGATING_SHAPES
+from autonvtx.agent.introspection import defining_class
 from autonvtx.agent.probes import Args, Entered, Kwargs
 from autonvtx.agent.sites import Site
 
 _wrapt = libraries.load("wrapt")
 # Since wrapt 2, ObjectProxy makes everything look iterable.
 _Proxy: Any = getattr(_wrapt, "BaseObjectProxy", _wrapt.ObjectProxy)
+_PASSED_ON = ("__call__", "__iter__", "__next__", "__aiter__", "__anext__", "__await__")
 
 
 class CallableProxy(_Proxy):  # type: ignore[misc]
     _self_site: Any = None
 
-    def __init__(self, wrapped: Any, site: Site) -> None:
+    def __init__(self, wrapped: Any, site: Site, receiver: Args = ()) -> None:
         super().__init__(wrapped)
         self._self_site = site
+        self._self_receiver = receiver  # A bound method's `self`, which a label may read.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        site = self._self_site
+        site, function = self._self_site, self.__wrapped__
+        every = self._self_receiver + args
+        if site.shape in DELEGATING_SHAPES:
+            return site.adopt(lambda *_, **__: function(*args, **kwargs), every, kwargs)
         if site.adopt is not None:
-            return site.adopt(self.__wrapped__(*args, **kwargs), args, kwargs)
-        entered = probes.enter(site.probe, args, kwargs)
+            return site.adopt(function(*args, **kwargs), every, kwargs)
+        entered = probes.enter(site.probe, every, kwargs)
         try:
-            result = self.__wrapped__(*args, **kwargs)
+            result = function(*args, **kwargs)
         except BaseException:
             probes.fail(entered)
             raise
@@ -36,8 +43,13 @@ class CallableProxy(_Proxy):  # type: ignore[misc]
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        binds = instance is not None and hasattr(type(self.__wrapped__), "__get__")
-        return MethodType(self, instance) if binds and self.__class__ is not MethodType else self
+        function = self.__wrapped__
+        get = getattr(type(function), "__get__", None)
+        bound = get(function, instance, owner) if get else function
+        if bound is function:
+            return self
+        receiver = () if instance is None else (instance,)
+        return CallableProxy(bound, self._self_site, receiver) if callable(bound) else bound
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
@@ -67,12 +79,11 @@ class _Block(_Proxy):  # type: ignore[misc]
         if self._self_open:
             (probes.fail if failed else probes.leave)(self._self_open.pop())
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)  # contextlib's managers are decorators too
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__wrapped__.__reduce_ex__(protocol)
 
+
+class _SyncBlock(_Block):
     def __enter__(self) -> Any:
         self._self_begin()
         try:
@@ -87,6 +98,8 @@ class _Block(_Proxy):  # type: ignore[misc]
         finally:
             self._self_end(exception[0] is not None)
 
+
+class _AsyncBlock(_Block):
     async def __aenter__(self) -> Any:
         self._self_begin()
         try:
@@ -102,9 +115,23 @@ class _Block(_Proxy):  # type: ignore[misc]
             self._self_end(exception[0] is not None)
 
 
+@functools.lru_cache(maxsize=256)
+def _block_class(protocols: tuple[str, ...]) -> Any:
+    """Special methods are looked up on the class, so it must have those of the manager's."""
+    kinds = (("__enter__", _SyncBlock), ("__aenter__", _AsyncBlock))
+    bases = tuple(base for name, base in kinds if name in protocols)
+    return type("Block", bases, {name: _passing(name) for name in _PASSED_ON if name in protocols})
+
+
+def _passing(name: str) -> Any:
+    return lambda self, /, *args, **kwargs: getattr(self.__wrapped__, name)(*args, **kwargs)
+
+
 def timed_block(site: Site, manager: Any, args: Args, kwargs: Kwargs) -> Any:
-    is_manager = hasattr(type(manager), "__enter__") or hasattr(type(manager), "__aenter__")
-    # One that can also be awaited is left alone, as the proxy could not be.
-    if site.probe is None or not is_manager or hasattr(type(manager), "__await__"):
+    if site.probe is None:
         return manager
-    return _Block(manager, site, args, kwargs)
+    kind = type(manager)
+    if not (entries := [name for name in ("__enter__", "__aenter__") if hasattr(kind, name)]):
+        return manager
+    others = [name for name in _PASSED_ON if defining_class(kind, name)]
+    return _block_class((*entries, *others))(manager, site, args, kwargs)

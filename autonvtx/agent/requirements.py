@@ -29,9 +29,8 @@ def _version(name: str) -> str | None:
     version = vars(module).get("__version__") if module else None
     if isinstance(version, str):
         return str(version)
-    from importlib import metadata
-
+    metadata = libraries.load("importlib.metadata")
     try:
-        return metadata.version(name)
+        return str(metadata.version(name))
     except metadata.PackageNotFoundError:
         return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import importlib
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -15,11 +14,11 @@ from autonvtx import transport
 from autonvtx.agent import libraries, main_tracing
 from autonvtx.agent.frameworks import ADAPTERS
 from autonvtx.agent.identity import RankFinder
+from autonvtx.agent.introspection import namespace_of
 from autonvtx.agent.matching import Matcher
 from autonvtx.agent.patcher import Patcher
 from autonvtx.agent.session import Session
 from autonvtx.agent.sites import BOARD, Binding
-from autonvtx.agent.targets import namespace_of
 from autonvtx.plan import Plan
 
 
@@ -78,7 +77,7 @@ class Agent:
             self.matcher.apply(name, module, only, complete)
             if complete and name in ADAPTERS:
                 adapter, _, function = ADAPTERS[name].partition(":")
-                getattr(importlib.import_module(adapter), function)(self, module)
+                getattr(libraries.load(adapter), function)(self, module)
         except Exception as error:
             self.session.journal.error(f"patching {name}", error)
 
@@ -94,13 +93,20 @@ class Agent:
         parts = os.path.splitext(code.co_filename)[0].split(os.sep)
         dotted = (".".join(parts[at:]) for at in range(1, len(parts)))
         wanted = self.matcher.wanted_names(["__main__", parts[-1], *dotted])
-        definitions = main_tracing.Definitions(code, wanted, self.main_defined)
+        definitions = main_tracing.Definitions(code, wanted, self.main_defined, self._main_too_long)
         if not main_tracing.follow(definitions, running):
             self.session.journal.note(
                 "tracer",
                 "a debugger or coverage is tracing, so a function of the main module may have no "
                 "range for its first call",
             )
+
+    def _main_too_long(self) -> None:
+        self.session.journal.note(
+            "tracer",
+            "following the main module slowed the job, so what it defines from now on gets no "
+            "range; define those functions before the training starts, or use Python 3.12",
+        )
 
     def main_defined(self, names: dict[str, Any], only: list[str] | None) -> None:
         if not self._installed:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import threading
 import weakref
 from collections.abc import Callable
 from types import FunctionType
@@ -36,6 +37,7 @@ class MarkProbe:
         self._readers = [path and arguments.reader(path, function) for path in self._paths]
         self._has_owner = bool(mark.finished and parse_path(mark.finished).lookups)
         self._whole_step = (mark.on_call, mark.on_return) == ("begin", "end") and not mark.finished
+        self._one_call = threading.Lock()
         # A step has the number that its counter shows when it is done, but must be named as it
         # begins. So we add what the last call added; for the first, the code gives a hint.
         self._drift = int(bool(mark.number) and _assigns(function, str(mark.number)))
@@ -45,6 +47,10 @@ class MarkProbe:
 
     def _enter(self, args: Args, kwargs: Kwargs) -> Call | None:
         if self._counter.is_outranked(self._source):
+            return None
+        if self._whole_step and not self._one_call.acquire(blocking=False):
+            text = "calls of the step rule overlapped; those that began during another are no steps"
+            self._journal.note("steps", f"{self._mark.selector.origin}: {text}")
             return None
         reading = UNKNOWN
         if self._mark.on_call:
@@ -61,10 +67,13 @@ class MarkProbe:
             if before.number is not None and reading.number is not None:
                 self._drift = reading.number - before.number
             self._act(self._mark.on_return, reading, args, kwargs)
+            if self._whole_step:
+                self._one_call.release()
 
     def _fail(self, call: Call | None) -> None:
         if call and self._whole_step:
             self._act("fail", UNKNOWN, (), {})
+            self._one_call.release()
 
     def _act(self, action: str, reading: Reading, args: Args, kwargs: Kwargs) -> None:
         counter = self._counter

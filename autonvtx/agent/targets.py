@@ -6,15 +6,25 @@ import fnmatch
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
+from autonvtx.agent.introspection import (
+    MISSING,
+    can_patch,
+    defining_class,
+    function_of,
+    is_callable_object,
+    is_class,
+    is_function,
+    namespace_of,
+    static_attribute,
+    subclasses_of,
+)
 from autonvtx.plan import Selector
 
-_MISSING: Any = object()
-_IMMUTABLE_TYPE_FLAG, _HEAP_TYPE_FLAG = 1 << 8, 1 << 9
 _MAIN_ALIASES = {"__mp_main__": "__main__"}
 
 # Each maps an object that a framework put in a definition's place, such as a remote class, to the
@@ -43,31 +53,6 @@ class Search:
 
 def has_wildcard(pattern: str) -> bool:
     return any(char in pattern for char in "*?[")
-
-
-def namespace_of(owner: object) -> Mapping[str, Any]:
-    if is_class(owner):
-        return vars(owner)
-    try:  # Not vars(): a lazy module would load itself.
-        return dict.keys(object.__getattribute__(owner, "__dict__")).mapping
-    except (AttributeError, TypeError):
-        return {}
-
-
-def is_class(value: object) -> bool:
-    return issubclass(type(value), type)  # isinstance would ask a proxy for its __class__
-
-
-def function_of(value: Any) -> Any:
-    """The callable behind a method's or a property's descriptor."""
-    kind = type(value)
-    if issubclass(kind, staticmethod | classmethod):
-        return value.__func__
-    if issubclass(kind, property):
-        return value.fget
-    if issubclass(kind, functools.cached_property | functools.partialmethod):
-        return value.func
-    return value
 
 
 class Target:
@@ -107,7 +92,7 @@ class Target:
             found = list(_methods(subclass, subclass.__qualname__, member))
         else:
             # The method may come from a mixin. What comes from `base` is patched there.
-            owner = _defining_class(subclass, member)
+            owner = defining_class(subclass, member)
             covered = owner is None or issubclass(base, owner)
             covered = covered or (owner is not subclass and base in type.mro(owner or object))
             found = [] if covered else _member(subclass, member, subclass.__qualname__)
@@ -125,25 +110,25 @@ class Target:
     def _search_name(self, search: Search, module_name: str, module: object, qualname: str) -> None:
         *path, member = qualname.split(".")
         owner = _walk(module, path)
-        if owner is _MISSING:
+        if owner is MISSING:
             search.problem = f"{module_name} has no {'.'.join(path)}"
             return
         if self.selector.subclasses and is_class(owner):
             search.bases.append((owner, member))
-        value: Any = _stood_for(_attribute(owner, member))
+        value: Any = _stood_for(static_attribute(owner, member))
         function = function_of(value)
-        if value is _MISSING:
+        if value is MISSING:
             search.problem = f"{'.'.join([module_name, *path])} has no {member}"
         elif held := _held_function(value, qualname):
             search.found.append(held)
         elif is_class(value):
-            if self.selector.kind == "context" and _defining_class(value, "__enter__"):
+            if self.selector.kind == "context" and defining_class(value, "__enter__"):
                 search.found += _member(value, "__enter__", qualname, suffix=False)
             else:
                 search.problem = f"{qualname} is a class; name a method, or {qualname}.*"
         elif not callable(function):
             search.problem = f"{qualname} is of type {type(value).__name__}, which cannot be timed"
-        elif _is_callable_object(value):
+        elif is_callable_object(value):
             search.found += _member(value, "__call__", qualname, suffix=False)
         elif found := _member(owner, member, ".".join(path)):
             search.found += found
@@ -170,7 +155,7 @@ class Target:
             search.found += [
                 each
                 for each in places
-                if _is_function(each.value)
+                if _suits_a_wildcard(each.value)
                 and _home(each.value.__module__) == home
                 and _wildcard_takes(each.qualname, each.qualname, pattern)
             ]
@@ -209,51 +194,35 @@ def _wildcard_takes(name: str, qualname: str, pattern: str) -> bool:
     return (asked or not special) and _matches(qualname, pattern)
 
 
+def _suits_a_wildcard(value: Any) -> bool:
+    """A function that looks at its caller's frame would find the wrapper's."""
+    names = value.__code__.co_names if type(value) is FunctionType else ()
+    return is_function(value) and not {"_getframe", "currentframe"}.intersection(names)
+
+
+def _is_borrowed(function: Any, cls: type) -> bool:
+    """As in `encode = staticmethod(json.dumps)`."""
+    module = sys.modules.get(function.__module__)
+    is_foreign = _home(function.__module__) != _home(cls.__module__)
+    return is_foreign and namespace_of(module).get(function.__name__) is function
+
+
 def _home(module_name: Any) -> Any:
     return _MAIN_ALIASES.get(module_name, module_name)
-
-
-def _is_function(value: object) -> bool:
-    return type(value) in (FunctionType, functools._lru_cache_wrapper) or is_proxy(value)
-
-
-def is_proxy(value: object) -> bool:
-    return type(value).__name__ == "CallableProxy" and "_self_site" in dir(type(value))
-
-
-def _is_callable_object(value: object) -> bool:
-    """An instance such as a model, as opposed to a function's stand-in such as a decorator's."""
-    owner = _defining_class(type(value), "__call__")
-    in_python = owner is not None and type(vars(owner)["__call__"]) is FunctionType
-    is_method = _defining_class(type(value), "__get__") is not None
-    return in_python and not is_method
 
 
 def _is_lazy(package_name: str, qualname: str) -> bool:
     """Whether the package offers the name only on request, through __getattr__."""
     package = sys.modules.get(package_name)
     names = namespace_of(package)
-    lazy = "__getattr__" in names or _defining_class(type(package), "__getattr__") is not None
+    lazy = "__getattr__" in names or defining_class(type(package), "__getattr__") is not None
     return lazy and not has_wildcard(qualname) and qualname.partition(".")[0] not in names
-
-
-def _defining_class(cls: type, name: str) -> type | None:
-    return next((owner for owner in cls.__mro__ if name in vars(owner)), None)
-
-
-def _attribute(owner: Any, name: str) -> Any:
-    if not is_class(owner) and name in namespace_of(owner):
-        return namespace_of(owner)[name]
-    if issubclass(type(owner), ModuleType):
-        return _MISSING
-    definer = _defining_class(owner if is_class(owner) else type(owner), name)
-    return vars(definer)[name] if definer else _MISSING
 
 
 def _walk(owner: Any, path: list[str]) -> Any:
     for name in path:
-        owner = _attribute(owner, name)
-        if owner is _MISSING:
+        owner = static_attribute(owner, name)
+        if owner is MISSING:
             break
         owner = _stood_for(owner)
     return owner
@@ -268,33 +237,30 @@ def _held_function(holder: object, qualname: str) -> Found | None:
     return Found(holder, name, namespace_of(holder)[name], qualname) if name else None
 
 
-def _can_patch(cls: type) -> bool:
-    return cls.__flags__ & (_IMMUTABLE_TYPE_FLAG | _HEAP_TYPE_FLAG) == _HEAP_TYPE_FLAG
-
-
 def _member(owner: Any, name: str, prefix: str, suffix: bool = True) -> list[Found]:
     qualname = ".".join(filter(None, (prefix, name))) if suffix else prefix
-    value = _attribute(owner, name)
+    value = static_attribute(owner, name)
     if not is_class(owner) and name in namespace_of(owner):
         return [Found(owner, name, value, qualname)]
     cls = owner if is_class(owner) else type(owner)
-    definer = _defining_class(cls, name)
+    definer = defining_class(cls, name)
     assert definer is not None
-    if _can_patch(definer) and (definer is owner or type(value) is not staticmethod):
+    if can_patch(definer) and (definer is owner or type(value) is not staticmethod):
         # Patched where it is defined: a copy in the heir would change the method resolution order
         # and look like an override, and a patched instance would not pickle.
         return [Found(definer, name, value, qualname, None if definer is owner else owner)]
-    if _can_patch(cls):
+    if can_patch(cls):
         return [Found(cls, name, value, qualname)]
     return []
 
 
 def _methods(cls: type, qualname: str, pattern: str, whole: bool = False) -> Iterator[Found]:
     """The methods that `cls` itself defines. With `whole`, the pattern is for `Class.method`."""
-    for name, value in list(vars(cls).items()) if _can_patch(cls) else ():
+    for name, value in list(vars(cls).items()) if can_patch(cls) else ():
         function = value.__func__ if type(value) in (staticmethod, classmethod) else value
         method = f"{qualname}.{name}"
-        if _is_function(function) and _wildcard_takes(name, method if whole else name, pattern):
+        wanted = _wildcard_takes(name, method if whole else name, pattern)
+        if wanted and _suits_a_wildcard(function) and not _is_borrowed(function, cls):
             yield Found(cls, name, value, method)
 
 
@@ -309,15 +275,3 @@ def _classes(
             if not prefix or value.__qualname__.endswith(qualname):
                 yield qualname, value
                 yield from _classes(list(vars(value).items()), home, f"{qualname}.")
-
-
-def subclasses_of(base: type) -> list[type]:
-    seen: dict[int, type] = {}
-    waiting = [base]
-    while waiting:
-        heirs: list[type] = type.__subclasses__(waiting.pop())
-        for subclass in heirs:
-            if id(subclass) not in seen:
-                seen[id(subclass)] = subclass
-                waiting.append(subclass)
-    return list(seen.values())

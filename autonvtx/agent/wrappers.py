@@ -3,6 +3,10 @@
 It is a real function with the target's parameters, kind, globals, attributes and source location,
 and a code object of its own. That is what lets pickle, inspect, TorchScript and dynamo treat it as
 they treat the target. Its state is in two closure cells, and both can be pickled.
+
+A function that the job already holds elsewhere, as in a table, cannot be replaced: it would be
+missed there, compare unequal, and fail to pickle. It is given the wrapper's code instead, and as a
+closure cannot grow, its site becomes a global of its module.
 """
 
 from __future__ import annotations
@@ -10,10 +14,14 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
 import sys
 from types import CellType, CodeType, FunctionType
+from typing import Any
 
 SITE, ORIGINAL = "_autonvtx_site", "_autonvtx_original"
+_GLOBAL_SITE = "__autonvtx_site_"
+_numbers = itertools.count()
 
 # `@` keeps these names apart from the target's parameters. The target's globals may shadow any
 # builtin, so none is used. `compiling` is asked first: dynamo must never read the gate, or opening
@@ -37,6 +45,11 @@ _ADOPTING = """
 if @site.compiling() or @site.adopt is None:
     return {call}
 return @site.adopt({call}, {arguments})
+"""
+_DELEGATING = """
+if @site.compiling() or @site.adopt is None:
+    return {call}
+return @site.adopt(@original, {arguments})
 """
 _GENERATOR = """
 if @site.compiling() or @site.adopt is None:
@@ -68,6 +81,8 @@ _BODIES = {
     "plain": _TIMED,
     "coroutine": _TIMED,
     "observed": _OBSERVED,
+    "returns coroutine": _DELEGATING,
+    "returns generator": _DELEGATING,
     "generator": _GENERATOR,
     "async generator": _ASYNC_GENERATOR,
 }
@@ -82,16 +97,78 @@ def shape_of(function: object) -> str:
         return "generator"
     if flags & inspect.CO_COROUTINE:
         return "coroutine"
-    # An ordinary decorator over one of those hands back its work undone.
+    # An ordinary decorator over one of those may hand back its work undone.
     inner = inspect.unwrap(function) if callable(function) else None
     if inner is not function and inspect.iscoroutinefunction(inner):
         return "returns coroutine"
+    if inner is not function and inspect.isgeneratorfunction(inner):
+        return "returns generator"
     return "plain"
 
 
-def wrap_function(original: FunctionType, site: object, shape: str) -> FunctionType:
-    code = original.__code__
-    template = _template(shape, *_parameters(code), code.co_freevars)
+def wrap_function(original: Any, site: object, shape: str) -> FunctionType:
+    model = original if type(original) is FunctionType else _model_of_cached(original)
+    code = _code_for(model.__code__, shape, in_place=False)
+    # TorchScript compiles the target's source against the wrapper's closure, so it has those too.
+    cells = dict(zip(model.__code__.co_freevars, model.__closure__ or (), strict=True))
+    cells |= {SITE: CellType(site), ORIGINAL: CellType(original)}
+    return _like(model, code, tuple(cells[name] for name in code.co_freevars))
+
+
+def wrap_in_place(function: FunctionType, site: Any) -> None:
+    """`function` becomes its own wrapper, and `site.function` what it was."""
+    code, name = _code_for(function.__code__, site.shape, True), f"{_GLOBAL_SITE}{next(_numbers)}__"
+    names = tuple(name if each == _GLOBAL_SITE else each for each in code.co_names)
+    site.function = _like(function, function.__code__, function.__closure__)
+    function.__globals__[name] = site
+    function.__code__ = code.replace(co_names=names)
+
+
+def unwrap_in_place(function: FunctionType) -> None:
+    if name := _global_site_name(function):
+        function.__code__ = function.__globals__[name].function.__code__
+        del function.__globals__[name]
+
+
+def site_in(function: object) -> Any:
+    """None for anything that is not a wrapper."""
+    if type(function) is not FunctionType:
+        return None
+    free = function.__code__.co_freevars
+    if SITE in free:
+        return (function.__closure__ or ())[free.index(SITE)].cell_contents
+    return function.__globals__.get(_global_site_name(function))
+
+
+def _global_site_name(function: FunctionType) -> str:
+    first = function.__code__.co_names[:1]
+    return first[0] if first and first[0].startswith(_GLOBAL_SITE) else ""
+
+
+def _model_of_cached(cached: Any) -> FunctionType:
+    """A proxy would do, but dynamo sees through only the real cache."""
+
+    def model(*args: Any, **kwargs: Any) -> None: ...
+
+    functools.update_wrapper(model, cached)
+    vars(model).update(vars(cached), cache_info=cached.cache_info, cache_clear=cached.cache_clear)
+    inner = getattr(cached.__wrapped__, "__code__", None)
+    # Not our own file's name, or dynamo would refuse to trace it.
+    file, line = (inner.co_filename, inner.co_firstlineno) if inner else ("<cached>", 1)
+    code = model.__code__.replace(co_name=model.__name__, co_filename=file, co_firstlineno=line)
+    return _like(model, code, None, getattr(cached.__wrapped__, "__globals__", {}))
+
+
+def _like(model: Any, code: CodeType, closure: Any, names: Any = None) -> FunctionType:
+    names = model.__globals__ if names is None else names
+    function = FunctionType(code, names, None, model.__defaults__, closure)
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__", "__dict__"):
+        setattr(function, name, getattr(model, name))
+    return function
+
+
+def _code_for(code: CodeType, shape: str, in_place: bool) -> CodeType:
+    template = _template(shape, *_parameters(code), code.co_freevars, in_place)
     own_code = template.replace(
         co_varnames=code.co_varnames[: code.co_argcount] + template.co_varnames[code.co_argcount :],
         co_name=code.co_name,
@@ -101,21 +178,7 @@ def wrap_function(original: FunctionType, site: object, shape: str) -> FunctionT
     )
     if sys.version_info >= (3, 11):
         own_code = own_code.replace(co_qualname=code.co_qualname)
-    # TorchScript compiles the target's source against the wrapper's closure, so it has those too.
-    cells = dict(zip(code.co_freevars, original.__closure__ or (), strict=True))
-    cells |= {SITE: CellType(site), ORIGINAL: CellType(original)}
-    closure = tuple(cells[name] for name in own_code.co_freevars)
-    wrapper = FunctionType(own_code, original.__globals__, None, original.__defaults__, closure)
-    for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__", "__dict__"):
-        setattr(wrapper, name, getattr(original, name))
-    return wrapper
-
-
-def cell_of(function: object, name: str) -> CellType | None:
-    """A wrapper's SITE or ORIGINAL cell. None for anything that is not a wrapper."""
-    if type(function) is not FunctionType or name not in function.__code__.co_freevars:
-        return None
-    return (function.__closure__ or ())[function.__code__.co_freevars.index(name)]
+    return own_code
 
 
 def _parameters(code: CodeType) -> tuple[str, str, str]:
@@ -137,17 +200,19 @@ def _parameters(code: CodeType) -> tuple[str, str, str]:
 
 @functools.lru_cache(maxsize=512)
 def _template(
-    shape: str, declared: str, passed: str, arguments: str, free: tuple[str, ...]
+    shape: str, declared: str, passed: str, arguments: str, free: tuple[str, ...], in_place: bool
 ) -> CodeType:
     body = _BODIES.get(shape, _ADOPTING)
+    if in_place:
+        body = f"@site = {_GLOBAL_SITE}\n@original = @site.function{body}"
     call = f"{'await ' if shape == 'coroutine' else ''}@original({passed})"
     lines = body.format(call=call, arguments=arguments).replace("@", "_autonvtx_").splitlines()
-    outer = ", ".join(sorted({SITE, ORIGINAL, *free}))
+    outer = ", ".join(sorted(free if in_place else {SITE, ORIGINAL, *free}))
     keyword = "async def" if shape in ("coroutine", "async generator") else "def"
     source = [
         f"def outer({outer}):",
         f" {keyword} _autonvtx_wrapper({declared}):",
-        f"  nonlocal {outer}",
+        f"  nonlocal {outer}" if outer else "",
         *(f"  {line}" for line in lines),
     ]
     tree = ast.parse("\n".join(source))

@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 import errno
+import functools
+import mmap
 import os
+import weakref
+from typing import Any
+
+try:
+    import ctypes
+except ImportError:  # a Python built without libffi
+    ctypes = None  # type: ignore[assignment]
 
 # A position that no other file is likely to be at, and that every file system allows.
 _PARKED = 0x7AB5_C0DE
@@ -38,7 +47,20 @@ class OwnFile:
         if os.pwrite(self.descriptor(), data, offset) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    def map(self, offset: int, size: int) -> memoryview:
+        """Through libc: Python's mmap keeps a descriptor, and closes it whoever has it by then."""
+        os.posix_fallocate(self.descriptor(), offset, size)  # or a full disk would be SIGBUS
+        libc, access = _libc(), mmap.PROT_READ | mmap.PROT_WRITE
+        address = libc.mmap(None, size, access, mmap.MAP_SHARED, self.descriptor(), offset)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        chunk = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(chunk, libc.munmap, address, size).atexit = False
+        return memoryview(chunk).cast("B")
+
     def is_safe_to_map(self) -> bool:
+        if ctypes is None:
+            return False
         device = os.fstat(self.descriptor()).st_dev
         number = f"{os.major(device)}:{os.minor(device)}"
         try:
@@ -47,6 +69,15 @@ class OwnFile:
         except (OSError, IndexError):
             return False
         return bool(kinds) and kinds[0] in _SAFE_TO_MAP
+
+
+@functools.cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+    libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+    return libc
 
 
 def append(path: str, data: bytes) -> None:

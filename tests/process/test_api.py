@@ -53,6 +53,14 @@ ANNOTATED = """
     def bare(): pass
     @autonvtx.annotate("fetch", domain="io", category="data", color="Green", payload=2)
     async def fetch(): await asyncio.sleep(0.02)
+    class Model:
+        @autonvtx.annotate
+        @staticmethod
+        def static(): pass
+        @autonvtx.annotate("size", payload="no number")
+        @property
+        def size(self): return 1
+    assert (Model().static(), Model().size) == (None, 1)
     def step(n):
         with autonvtx.annotate("block", payload=n):
             bare(); asyncio.run(fetch())

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
-from tests.support.jobs import names_in
+from tests.frameworks.launches import torchrun
+from tests.support.jobs import AUTONVTX, names_in
+from tests.support.needs import LOOPBACK
 from tests.support.programs import both_ways
 
 SCRIPT = """
@@ -128,3 +130,35 @@ def test_a_function_pickled_by_value_runs_with_and_without_autonvtx(job):
     sent = "[{target: __main__:work, name: 'work {x}'}, __main__:count, "
     both_ways(job, f"rules: {sent} {{target: __main__:Base.get, subclasses: true}}]", "send.py")
     assert names_in(job.ranges()) == {"work 4": 1, "Base.get": 1, "count": 5}
+
+
+def test_a_function_that_a_loop_defines_anew(job):
+    job.write("sweep.py", "for rate in 1, 2, 3:\n    def step(): return rate\n    print(step())\n")
+    both_ways(job, "rules: [__main__:step]", "sweep.py")
+    assert names_in(job.ranges()) == {"step": 3}
+
+
+def test_a_wildcard_stops_tracing_after_the_last_definition(job):
+    job.write("train.py", "import sys\ndef main(): print(sys.gettrace())\nstatus = main()\n")
+    both_ways(job, "rules: ['__main__:*']", "train.py")
+    assert names_in(job.ranges()) == {"main": 1}
+
+
+@pytest.mark.torch
+def test_under_torchrun(job):
+    job.write("train.py", SCRIPT)
+    job.write("app.yaml", rules())
+    job.execute(
+        LOOPBACK,
+        *AUTONVTX,
+        "run",
+        "--rules",
+        "app.yaml",
+        "--out",
+        "run",
+        "--",
+        *torchrun(),
+        "train.py",
+    )
+    for rank in 0, 1:
+        assert names_in([r for r in job.ranges() if r.rank == rank]) == ONCE

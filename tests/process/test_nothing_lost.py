@@ -122,8 +122,9 @@ def test_the_size_cap_is_kept_and_announced(job):
 def test_a_job_that_closes_our_descriptors_keeps_its_own_files(job):
     job.write("train.py", LOOP)
     reopen = "import os; os.closerange(3, 99); mine = [open(f'mine{i}', 'w') for i in range(9)]"
+    reopen += "; [file.write('mine') for file in mine]"
     both_ways(job, RULES, "train.py", 50, reopen)
-    assert {path.stat().st_size for path in job.folder.glob("mine*")} == {0}
+    assert {path.read_text() for path in job.folder.glob("mine*")} == {"mine"}
     assert names_in(job.ranges()) == {"work": 5000}
 
 

@@ -20,14 +20,14 @@ FLAGS = ["--steps", "3-4", "--modules"]
 
 
 def shown(result):
-    warnings = sorted(line.partition("Warning")[2] for line in result.stderr.splitlines())
+    warnings = sorted(line.partition("Warning")[2][:60] for line in result.stderr.splitlines())
     return [line for line in result.stdout.splitlines() if "same:" in line], set(warnings) - {""}
 
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     lines, warnings = shown(Job(tmp_path_factory.mktemp("plain")).python(*PROGRAM))
-    assert "step 4" in lines[3] and lines[3].endswith("graphs 17")
+    assert "step 4" in lines[3] and lines[3].endswith("graphs 18")
     return lines, warnings
 
 

@@ -116,6 +116,23 @@ def test_the_users_sitecustomize_still_runs(job, body):
     assert names_in(job.ranges()) == {"work": 1}
 
 
+@pytest.mark.parametrize("launcher", [True, False])
+def test_a_jobs_files_that_hide_standard_modules_stay_its_own(job, launcher):
+    for name in ("select", "inspect", "json", "copy"):
+        job.write(f"project/{name}.py", "raise SystemExit('not for importing')")
+    job.write("project/token.py", "WHOSE = 'mine'")
+    job.write("project/lib.py", "def work(): return 'worked'")
+    job.write("project/main.py", "import lib, token\nprint(lib.work(), token.WHOSE)")
+    if launcher:
+        result = instrumented(job, RULES, "project/main.py")
+    else:
+        job.write("app.yaml", RULES)
+        variables = {"AUTONVTX_RULES": "app.yaml", "AUTONVTX_OUT": "run"}
+        result = job.python("project/main.py", env=variables)
+    assert result.stdout == "worked mine\n"
+    assert names_in(job.ranges()) == {"work": 1}
+
+
 def other_pythons():
     candidates = [*Path.home().glob(".pyenv/versions/*/bin/python"), Path("/usr/bin/python3")]
     return [path for path in candidates if path.exists()]

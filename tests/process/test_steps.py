@@ -124,3 +124,20 @@ def test_workers_go_by_their_parents_window(job, method):
     assert [(r.step, r.payload) for r in job.ranges() if r.name == "load"] == [(2, 2), (4, 4)]
     assert steps_in(job.ranges()) == [2, 4]
     assert len(job.events("window")) == 4
+
+
+def test_calls_that_overlap_are_one_step_and_reported(job):
+    job.write(
+        "train.py",
+        """
+        import asyncio
+        async def step(seconds): await asyncio.sleep(seconds)
+        async def main():
+            await asyncio.gather(step(0.03), step(0))
+            await step(0)
+        asyncio.run(main())
+        """,
+    )
+    result = instrumented(job, "step: __main__:step", "train.py")
+    assert steps_in(job.ranges()) == [1, 2] and job.ranges()[0].seconds > 0.029
+    assert "overlapped" in result.stderr

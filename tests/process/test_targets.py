@@ -271,3 +271,72 @@ def test_beside_other_import_hooks(job, hook):
     )
     assert both_ways(job, "rules: [lib:f]", "main.py").stdout.count("theirs") == 1
     assert names_in(job.ranges()) == {"f": 1}
+
+
+def test_a_function_that_is_held_elsewhere_stays_the_same_object(job):
+    job.write(
+        "lib.py",
+        """
+        import collections, dataclasses, weakref
+        def named(): return 1
+        def hashed(): yield 2
+        def weak(): return 3
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class Key:
+            function: object
+        Pair = collections.namedtuple("Pair", "function")
+        PAIR, TABLE, WEAK = Pair(named), {Key(hashed): "found"}, weakref.WeakSet([weak])
+        """,
+    )
+    job.write(
+        "main.py",
+        """
+        import inspect, pickle, lib
+        (key,) = lib.TABLE
+        print(lib.TABLE[lib.Key(lib.hashed)], lib.weak in lib.WEAK, pickle.dumps([lib.PAIR, key]))
+        print(lib.PAIR.function(), list(key.function()), [f() for f in lib.WEAK])
+        print(inspect.getsource(lib.named), inspect.isgeneratorfunction(lib.hashed))
+        """,
+    )
+    both_ways(job, "rules: ['lib:*']", "main.py")
+    assert names_in(job.ranges()) == {"named": 1, "hashed": 2, "weak": 1}
+
+
+def test_descriptors_managers_and_decorators_keep_their_ways(job):
+    job.write(
+        "lib.py",
+        """
+        import asyncio, functools, io, json, sys, wrapt
+        @wrapt.decorator
+        def spy(wrapped, instance, args, kwargs): return type(instance).__name__, wrapped(*args)
+        def apply(how):
+            return lambda f: functools.wraps(f)(lambda *args: how(f(*args)))
+        class Codec:
+            borrowed = staticmethod(json.dumps)
+            @spy
+            def spied(self, x): return x
+        def shard(): return io.StringIO("a\\\\nb")
+        def caller(): return sys._getframe(1).f_code.co_name
+        @apply(asyncio.run)
+        async def blocking(): return "ran"
+        @apply(lambda items: items)
+        def passed(): yield 1
+        """,
+    )
+    job.write(
+        "main.py",
+        """
+        import json, lib
+        print(lib.Codec().spied(1), json.dumps(0), lib.caller(), lib.blocking(), *lib.passed())
+        with lib.shard(): print(list(lib.shard()))
+        """,
+    )
+    rules = "rules: ['lib:*', {target: lib:Codec.spied}, {target: lib:shard, kind: context}]"
+    both_ways(job, rules, "main.py")
+    assert names_in(job.ranges()) == {"Codec.spied": 1, "blocking": 1, "passed": 3, "shard": 1}
+
+
+@pytest.mark.parametrize("target", ["json:loads", "*:*"])
+def test_a_rule_on_what_the_agent_needs_in_order_to_load(job, target):
+    both_ways(job, f"rules: ['{target}']", "-c", "import json; print(json.loads('1'))")
+    assert names_in(job.ranges())["loads"] == 1

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from autonvtx.agent import aliases
+from autonvtx.agent.introspection import subclasses_of
 from autonvtx.agent.patcher import site_of
-from autonvtx.agent.sites import Binding
+from autonvtx.agent.sites import Binding, Site
 from autonvtx.agent.steps import UNKNOWN
-from autonvtx.agent.targets import Found, subclasses_of
+from autonvtx.agent.targets import Found
 
 if TYPE_CHECKING:
     from autonvtx.agent.probes import Probe
@@ -43,13 +45,13 @@ def reach_existing_optimizers(agent: Agent, module: Any) -> None:
     factory = site_of(module.Optimizer.profile_hook_step)
     if factory is None or factory.adopt is None:
         return
-    swaps = aliases.Swaps()
-    for optimizer in subclasses_of(module.Optimizer):
-        step = vars(optimizer).get("step")
-        if getattr(step, "hooked", False):
-            swaps.add(step, factory.adopt(step, (getattr(step, "__wrapped__", None),), {}))
-    if swaps.pairs:
-        aliases.rebind_everywhere(swaps, always=True)
+    steps = [vars(optimizer).get("step") for optimizer in subclasses_of(module.Optimizer)]
+    hooked: list[Any] = [step for step in steps if getattr(step, "hooked", False)]
+    for step in hooked:
+        wrapper = factory.adopt(step, (getattr(step, "__wrapped__", None),), {})
+        if wrapper is not step and type(step) is FunctionType:
+            agent.patcher.move_into(step, wrapper)  # A scheduler may hold it.
+    if hooked:
         counter = agent.session.counter
         for source in agent.plan.step_sources:
             if source.marks[0].selector.pack == "torch" and counter.claim(source):
@@ -63,6 +65,10 @@ def keep_out_of_dynamo(agent: Agent, dynamo: Any) -> None:
     skip_code = sys.modules["torch._dynamo.eval_frame"].skip_code
     agent.board.set_compiler(is_compiling, skip_code)
     sys.modules["torch._dynamo.trace_rules"].add("autonvtx")
+    # A method of an object made inside compiled code has no source, and neither has its site.
+    builder = sys.modules["torch._dynamo.variables.builder"].SourcelessBuilder
+    as_object = dynamo.variables.UserDefinedObjectVariable
+    getattr(builder, "_type_handlers", {})[Site] = lambda _, site: as_object(site)
     agent.before_exit.append(lambda: _note_compiled_code(agent))
 
 

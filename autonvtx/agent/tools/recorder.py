@@ -45,9 +45,9 @@ class Recorder(Tool):
         self._mapped = False
         self._size = 0
         self._stopped = False
-        self._following = False
+        self._following = self._writing = False
         # Free places in the mapped chunk. Taking one is atomic, so threads need no lock.
-        self._places: Iterator[tuple[mmap.mmap, int]] = iter(())
+        self._places: Iterator[tuple[memoryview, int]] = iter(())
         self._step, self._step_start = NO_STEP, 0
         self._boundaries: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_STEP_BOUNDARIES)
         self._step_labels: dict[bool, int] = {}
@@ -137,12 +137,17 @@ class Recorder(Tool):
         if self._stopped:
             return
         with self._lock:
+            if self._writing:  # A rule on os.stat, say, has timed one of our own calls.
+                return
+            self._writing = True
             try:
                 while not self._stopped and not self._place(record):
                     pass
             except OSError as error:
                 self._stopped = True
                 self._journal.give_up(error)
+            finally:
+                self._writing = False
 
     def _place(self, record: bytes) -> bool:
         for chunk, offset in self._places:
@@ -169,9 +174,8 @@ class Recorder(Tool):
 
     def _map(self, file: OwnFile, offset: int, size: int) -> None:
         os.stat(file.path)  # Writing to a removed file would go on unnoticed.
-        os.posix_fallocate(file.descriptor(), offset, size)  # or a full disk would be SIGBUS
         # The last chunk is unmapped once no thread is writing to it, which keeps memory flat.
-        chunk = mmap.mmap(file.descriptor(), size, offset=offset)
+        chunk = file.map(offset, size)
         self._places = zip(itertools.repeat(chunk), range(0, size, RANGE.size))
 
     def _stop_at_limit(self) -> None:

@@ -12,7 +12,8 @@ from typing import Any
 
 from autonvtx.agent import requirements
 from autonvtx.agent.frameworks.ray import stand_ins
-from autonvtx.agent.targets import Found, Search, Target, function_of, has_wildcard, is_class
+from autonvtx.agent.introspection import function_of, is_class
+from autonvtx.agent.targets import Found, Search, Target, has_wildcard
 from autonvtx.commands.checking import verdicts
 from autonvtx.commands.checking.guesses import dead_end
 from autonvtx.commands.checking.imports import Importer, IsAScript, is_installed

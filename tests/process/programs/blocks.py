@@ -1,5 +1,7 @@
 """Model code for `same_with_torch.py`. The rules patch all of it."""
 
+import functools
+
 import torch
 from torch import nn
 
@@ -37,6 +39,37 @@ class Broken(Block):
         x = self.linear(x)
         torch._dynamo.graph_break()
         return activation(x).sin()
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x * x
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        context.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * context.saved_tensors[0] * gradient
+
+
+class Box:
+    def __init__(self, x):
+        self.x = x
+
+    def get(self):
+        return self.x.cos() * cached_factor()
+
+
+@functools.lru_cache
+def cached_factor():
+    return 2
+
+
+def made_inside(x):
+    return Square.apply(Box(x).get())
 
 
 class Samples(torch.utils.data.Dataset):

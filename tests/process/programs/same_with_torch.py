@@ -70,11 +70,12 @@ def main():
     x, model = torch.randn(2, 4), blocks.Heir()
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    options = {"backend": counting_backend}
+    options, bias = {"backend": counting_backend}, model.linear.bias
     compiled = [
         torch.compile(blocks.Heir(), fullgraph=True, **options),
         torch.compile(blocks.Broken(), **options),
         torch.compile(nn.Linear(4, 4), **options),
+        torch.compile(lambda x: blocks.made_inside(x + bias), fullgraph=True, **options),
         torch.compile(lambda x: torch.tanh(x) * 2, fullgraph=True, **options),
     ]
     compiled += [
