@@ -28,7 +28,9 @@ def rule_findings(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]
         if number in skipped and number not in matched:
             findings.append(Finding(f"{name} was skipped: it requires {selector.requires}"))
         elif number not in matched:
-            reason = unmatched.get(number) or "no process imported its module"
+            is_main = selector.target.startswith(("__main__:", "__main__."))
+            absent = "no script defined it" if is_main else "no process imported its module"
+            reason = unmatched.get(number) or absent
             findings.append(Finding(f"{name} never matched: {reason}", failure=True))
         elif is_rule and number in called:
             where = "never inside a window on a selected rank"
