@@ -22,7 +22,9 @@ from benchmarks.support import (
 )
 
 # Two processes that run the same code differ by a percent or so, hence several of each.
-PROCESSES, ROUNDS, COUNTED_STEPS = 5, 150, 20
+PROCESSES, ROUNDS, COUNTED_STEPS = 5, 150, 2
+# Whether malloc gives memory back between steps is luck of the layout, and worth several percent.
+STEADY = {"MALLOC_TRIM_THRESHOLD_": str(2**31), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 @contextlib.contextmanager
@@ -34,7 +36,7 @@ def trainer(prefix, variables):
         listener.settimeout(600)
         command = [*map(str, prefix), sys.executable, JOBS / "serve_steps.py", name]
         with (
-            subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as process,
+            subprocess.Popen(command, env=variables | STEADY, stdout=subprocess.DEVNULL) as process,
             listener.accept()[0] as connection,
             connection.makefile() as answers,
         ):
@@ -43,7 +45,7 @@ def trainer(prefix, variables):
                 connection.sendall(b"%d\n" % count)
                 return float(answers.readline())
 
-            steps(5)
+            steps(3)
             yield steps, process
 
 
