@@ -33,6 +33,8 @@ _INSIDE_SECONDS = 900.0
 _LOCK_SECONDS = 120.0
 # A start that nsys obeys takes 60 ms or more, and one that it ignores less than 1 ms.
 _OBEYED_SECONDS = 0.02
+# A start returns before nsys has reached every other process, and their first ranges would be lost.
+_SPREAD_SECONDS = 0.25
 _FILES_GONE = (
     "its session had ended, or an nsys of another version had removed its temporary files; "
     "give it a TMPDIR of its own"
@@ -117,12 +119,14 @@ class SharedTriggers(Triggers):
                 self._give_up_on("nsys to start or stop for another process")
                 return
             collection = self._state.collection(trigger.name)
-            if not collection.running:
+            if is_starting := not collection.running:
                 is_my_turn = collection.holder in (0, self._me.pid)
                 collection = Collection(collection.number + 1, True, 0, stretch.keys)
                 if not is_my_turn and not self._start_out_of_turn(trigger):
                     return
             self._hold_if_free(trigger, collection)
+            if is_starting and self._others():
+                time.sleep(_SPREAD_SECONDS)  # with the lock, so that all ranks go on together
         self._unfinished[trigger] = collection.number
         self._journal.event(
             "capture",

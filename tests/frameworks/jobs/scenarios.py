@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import torch._dynamo  # Making an optimizer imports it, which each fork would do anew.
 
-_losses, _moments = [], []
+_losses, _moments, _reported = [], [], set()
 
 
 def witness(step, loss=None):
@@ -27,6 +27,7 @@ def witness(step, loss=None):
 
 def report(name, rank=None, **facts):
     rank = int(os.environ.get("RANK", 0)) if rank is None else rank
+    _reported.add(name)
     result = {"scenario": name, "rank": rank, "pid": os.getpid(), "facts": facts}
     Path("results").mkdir(exist_ok=True)
     text = json.dumps({**result, "losses": _losses, "moments": _moments})
@@ -59,7 +60,8 @@ def main(*scenarios):
 def _run(scenario):
     torch.manual_seed(0)
     facts = scenario() or {}
-    if _moments:
+    # Lightning sets no RANK, so its ranks report for themselves.
+    if _moments and scenario.__name__ not in _reported:
         report(scenario.__name__, **facts)
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
