@@ -34,6 +34,7 @@ class Journal:
         self._openings = itertools.count()
         self._progress: files.OwnFile | None = None
         self._said: set[object] = set()
+        self._notes: set[str] = set()
         self._waiting: list[str] = []
         self.event(
             "process",
@@ -65,9 +66,8 @@ class Journal:
 
     def note(self, kind: str, text: str, failure: bool = False) -> None:
         """Something for the closing account."""
-        notes = [key for key in self._said.copy() if isinstance(key, str)]
-        if text not in notes and len(notes) < _MOST_NOTES:
-            self._said.add(text)
+        if text not in self._notes and len(self._notes) < _MOST_NOTES:
+            self._notes.add(text)
             self.event("note", kind=kind, text=text, failure=failure)
             if self.broken:
                 say(text)

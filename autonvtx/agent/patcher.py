@@ -11,13 +11,20 @@ from typing import Any
 from autonvtx.agent import aliases, deferred, libraries, probes, wrappers
 from autonvtx.agent.aliases import Swaps
 from autonvtx.agent.deferred import DELEGATING_SHAPES
-from autonvtx.agent.introspection import around, function_of, is_class, is_proxy, namespace_of
+from autonvtx.agent.introspection import (
+    around,
+    defining_class,
+    function_of,
+    is_class,
+    is_proxy,
+    namespace_of,
+)
 from autonvtx.agent.probes import Args, Kwargs
 from autonvtx.agent.sites import Binding, Site, Switchboard
 from autonvtx.agent.targets import Found
 from autonvtx.plan import Plan
 
-# Shapes whose wrapper hands the call's result to `Site.adopt`.
+# `Site.adopt` for the shapes whose time is not simply the call's.
 _ADOPTERS: dict[str, Any] = {
     "generator": deferred.Resumptions,
     "async generator": deferred.async_resumption,
@@ -66,8 +73,7 @@ class Patcher:
         """Makes `original` itself do what `wrapper` does."""
         site: Any = site_of(wrapper)
         wrappers.wrap_in_place(original, site)
-        site.code = original.__code__
-        self._board.exempt(site.code)
+        self._exempt(site, original)
         self._in_place.add(original)
         self._wrappers.pop(id(original), None)
 
@@ -122,12 +128,16 @@ class Patcher:
         site = self.new_site(shape, function)
         if type(function) in (FunctionType, functools._lru_cache_wrapper):
             wrapper = wrappers.wrap_function(function, site, shape)
-            site.code = wrapper.__code__
-            self._board.exempt(site.code)
+            self._exempt(site, wrapper)
             return wrapper
         from autonvtx.agent.proxies import CallableProxy
 
         return CallableProxy(function, site)
+
+    def _exempt(self, site: Site, wrapper: FunctionType) -> None:
+        """From the compiler that is loaded now, and through `site.code` from one loaded later."""
+        site.code = wrapper.__code__
+        self._board.exempt(site.code)
 
     def _install(self, found: Found, kind: str, swaps: Swaps) -> Site:
         # An earlier rule of the same batch may have changed it since it was found.
@@ -154,7 +164,7 @@ class Patcher:
             site = site_of(wrapper)
             assert site is not None
             # Where the factory decorates a function that has a rule of its own, that rule decides.
-            decided = any(self._users_rules(site_of(argument)) for argument in args)
+            decided = any(self._has_users_rule(site_of(argument)) for argument in args)
             for index, binding in factory.selected():
                 if not (decided and index < len(self._plan.rules)):
                     _bind(site, binding)
@@ -163,14 +173,14 @@ class Patcher:
             return product
         return wrapper
 
-    def _users_rules(self, site: Site | None) -> Iterable[int]:
+    def _has_users_rule(self, site: Site | None) -> bool:
         rules, selected = self._plan.rules, site.selected() if site else []
-        return [at for at, _ in selected if at < len(rules) and not rules[at].selector.pack]
+        return any(at < len(rules) and not rules[at].selector.pack for at, _ in selected)
 
     def _patch_manager_class(self, found: Found, binding: Binding, swaps: Swaps) -> None:
         """A class cannot be replaced, so the block is timed from `__enter__` to `__exit__`."""
         cls = found.receiver or found.owner
-        owner = next(each for each in cls.__mro__ if "__exit__" in vars(each))
+        owner: Any = defining_class(cls, "__exit__")
         leaving = Found(owner, "__exit__", vars(owner)["__exit__"], found.qualname)
         entry, exit_ = (self._install(each, "context", swaps) for each in (found, leaving))
         if not entry.bindings:

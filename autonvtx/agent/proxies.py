@@ -1,5 +1,4 @@
-"""wrapt proxies, for what is not a Python function: builtins, cached and partial callables, and the
-object behind a `with` block."""
+"""wrapt proxies: for builtins, partials and other callables, and for a `with` block's manager."""
 
 from __future__ import annotations
 
