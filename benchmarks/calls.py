@@ -4,13 +4,16 @@ import json
 import sys
 from pathlib import Path
 
-from benchmarks.support import JOBS, RUN, Row, nsys_profile, output_of
+from autonvtx.agent.tools.recorder.cursor import COMPILED
+from benchmarks.support import JOBS, RUN, Row, environment, nsys_profile, output_of
 
 
 def rows():
     Path("calls.yaml").write_text("rules: [callees:ours]\nstep: callees:step")
     Path("theirs.json").write_text(json.dumps([{"module": "callees", "functions": ["theirs"]}]))
-    run, job = [*RUN, "--rules", "calls.yaml"], [sys.executable, JOBS / "time_calls.py"]
+    # --strict, as an agent that has given up is very fast.
+    run = [*RUN, "--strict", "--rules", "calls.yaml"]
+    job = [sys.executable, JOBS / "time_calls.py"]
     window = ("-c", "nvtx", "-p", "capture@autonvtx", "--capture-range-end=stop")
     nsys = nsys_profile("calls", *window, "--python-functions-trace=theirs.json")
     output_of(*run, "--steps", "2", "--", *nsys, *job, "nsys", "nsys.json")
@@ -23,8 +26,11 @@ def rows():
         measure = f"Added to a call, {when}, beside nsys's function trace"
         yield Row(measure, cost["ours"] / cost["theirs"], target, detail)
 
-    output_of(*run, "--", *job, "viztracer", "viztracer.json")
-    cost = json.loads(Path("viztracer.json").read_text())
-    detail = "{ours:.0f} ns; viztracer's {theirs:.0f}".format(**cost)
-    measure = "Added to a call by the recorder, beside viztracer"
-    yield Row(measure, cost["ours"] / cost["theirs"], 2.0, detail)
+    # As where the compiled cursor could not be built.
+    Path("sitecustomize.py").write_text(f"import sys; sys.modules[{COMPILED!r}] = None")
+    for how, variables in (("", {}), (" in pure Python", {"PYTHONPATH": str(Path.cwd())})):
+        output_of(*run, "--", *job, "viztracer", "viztracer.json", env=environment(**variables))
+        cost = json.loads(Path("viztracer.json").read_text())
+        detail = "{ours:.0f} ns; viztracer's {theirs:.0f}".format(**cost)
+        measure = f"Added to a call by the recorder{how}, beside viztracer"
+        yield Row(measure, cost["ours"] / cost["theirs"], 2.0, detail)

@@ -29,14 +29,14 @@ STEADY = {"MALLOC_TRIM_THRESHOLD_": str(2**31), "MALLOC_MMAP_THRESHOLD_": str(2*
 
 @contextlib.contextmanager
 def trainer(prefix, variables):
-    """Gives a function that runs steps and returns their seconds, and the process."""
+    """Gives a function that runs steps and returns their seconds, and the trainer's pid."""
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(name := f"trainer-{os.urandom(4).hex()}")
         listener.listen()
         listener.settimeout(600)
         command = [*map(str, prefix), sys.executable, JOBS / "serve_steps.py", name]
         with (
-            subprocess.Popen(command, env=variables | STEADY, stdout=subprocess.DEVNULL) as process,
+            subprocess.Popen(command, env=variables | STEADY, stdout=subprocess.DEVNULL),
             listener.accept()[0] as connection,
             connection.makefile() as answers,
         ):
@@ -45,8 +45,9 @@ def trainer(prefix, variables):
                 connection.sendall(b"%d\n" % count)
                 return float(answers.readline())
 
+            pid = int(answers.readline())
             steps(3)
-            yield steps, process
+            yield steps, pid
 
 
 def timed(*variants):
@@ -60,12 +61,12 @@ def timed(*variants):
     return results
 
 
-def counted(variables):
-    prefix = valgrind("step.counts", "--instr-atstart=no")
-    with trainer(prefix, {**variables, "PYTHONHASHSEED": "0"}) as (steps, process):
-        output_of("callgrind_control", "--instr=on", process.pid)
+def counted(prefix, variables):
+    prefix = [*prefix, *valgrind("step.counts", "--instr-atstart=no")]
+    with trainer(prefix, {**variables, "PYTHONHASHSEED": "0"}) as (steps, pid):
+        output_of("callgrind_control", "--instr=on", pid)
         steps(COUNTED_STEPS)
-        output_of("callgrind_control", "--instr=off", process.pid)
+        output_of("callgrind_control", "--instr=off", pid)
     return instructions_in("step.counts")
 
 

@@ -14,4 +14,4 @@ def theirs(a, b):
 
 
 def step(work):
-    work()
+    return work()

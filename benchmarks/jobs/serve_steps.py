@@ -1,5 +1,6 @@
 """Trains the example's transformer for as many steps as each line asks, and answers in seconds."""
 
+import os
 import socket
 import sys
 import time
@@ -18,6 +19,7 @@ batches = iter(torch.utils.data.DataLoader(train.Repeats(), batch_size=8))
 # Not stdin and stdout, which nsys takes over.
 with socket.socket(socket.AF_UNIX) as connection:
     connection.connect(sys.argv[1])
+    connection.sendall(b"%d\n" % os.getpid())
     for line in connection.makefile():
         start = time.perf_counter()
         for _ in range(int(line)):

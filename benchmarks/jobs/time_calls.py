@@ -46,10 +46,7 @@ def beside_nsys():
         "by_hand": by_hand,
     }
     timers = {name: lambda f=function: time_calls(f) for name, function in functions.items()}
-    results = []
-    for _ in ("outside the window", "inside it"):
-        callees.step(lambda: results.append(added_costs(**timers)))
-    return results
+    return [callees.step(lambda: added_costs(**timers)) for _ in ("outside the window", "inside")]
 
 
 def beside_viztracer():
@@ -64,7 +61,7 @@ def beside_viztracer():
         finally:
             tracer.stop()
 
-    return added_costs(ours=lambda: time_calls(callees.ours), theirs=traced)
+    return callees.step(lambda: added_costs(ours=lambda: time_calls(callees.ours), theirs=traced))
 
 
 peer, output = sys.argv[1:]

@@ -26,7 +26,7 @@ def tool_name(settings: Settings) -> str:
 
 def make_tool(name: str, settings: Settings, journal: Journal) -> Tool:
     if name == "record":
-        from autonvtx.agent.tools.recorder import Recorder
+        from autonvtx.agent.tools.recorder.tool import Recorder
 
         return Recorder(journal, settings.record_limit_mb)
     if name == "torch":

@@ -1,32 +1,24 @@
-"""The built-in recorder: host time, in a file that is whole whenever the process dies."""
+"""Gives each range its label and step, and grows the file that holds the records."""
 
 from __future__ import annotations
 
 import itertools
 import mmap
 import os
-import struct
 import threading
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import replace
-from threading import get_native_id
 from time import monotonic_ns
 from typing import Any
 
 from autonvtx.agent.journal import Journal
 from autonvtx.agent.tools.base import STEP, Label, Pair, Tool
+from autonvtx.agent.tools.recorder.cursor import RECORDS, fastest_cursor
 from autonvtx.plan import UNFINISHED_STEP
 from autonvtx.run_folder import layout
 from autonvtx.run_folder.files import OwnFile
 from autonvtx.run_folder.layout import NO_STEP, RANGE
 
-# The same bytes as RANGE. Where C's long is those 64 bits, it packs much faster than `q` does.
-_INTEGER = "l" if struct.pack("l", 1) == struct.pack("<q", 1) else "q"
-_RECORDS = {
-    kind: struct.Struct(f"ll{payload}lII" if _INTEGER == "l" else f"<qq{payload}qII")
-    for kind, payload in ((None, "8x"), ("int", _INTEGER), ("float", "d"))
-}
 # A chunk is whole records and whole pages. Small ones first, for the many short-lived children.
 _FIRST_CHUNK = 5 * mmap.ALLOCATIONGRANULARITY
 _LARGEST_CHUNK = 64 * _FIRST_CHUNK
@@ -39,16 +31,13 @@ class Recorder(Tool):
         self._limit_mb = limit_mb
         self._ids = itertools.count(1)
         self._pairs: dict[Label, Pair] = {}
-        self._thread = threading.local()
+        self._cursor = fastest_cursor()()
         self._lock = threading.RLock()  # A signal handler may end a range while we hold it.
         self._file: OwnFile | None = None
         self._mapped = False
         self._size = 0
         self._stopped = False
         self._following = self._writing = False
-        # Free places in the mapped chunk. Taking one is atomic, so threads need no lock.
-        self._places: Iterator[tuple[memoryview, int]] = iter(())
-        self._step, self._step_start = NO_STEP, 0
         self._boundaries: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_STEP_BOUNDARIES)
         self._step_labels: dict[bool, int] = {}
 
@@ -56,53 +45,29 @@ class Recorder(Tool):
         return self._pairs.get(label) or self._pairs.setdefault(label, self._new_pair(label))
 
     def _new_pair(self, label: Label) -> Pair:
-        label_id, thread = self._register(label), self._thread
-        record = _RECORDS[label.payload]
-        pack_into = record.pack_into
+        label_id, cursor, pack = self._register(label), self._cursor, RECORDS[label.payload].pack
 
-        def end(start: int) -> None:
-            now = monotonic_ns()
-            if start >= self._step_start:
-                for chunk, offset in self._places:
-                    try:
-                        pack_into(chunk, offset, start, now, self._step, thread.id, label_id)
-                        return
-                    except AttributeError:  # A new thread. The place stays unused.
-                        break
-            self._write(record.pack(start, now, self._step_at(start), self._thread_id(), label_id))
-
-        def end_with_payload(token: tuple[int, float]) -> None:
-            start, payload = token
-            fields = start, monotonic_ns(), payload, self._step_at(start), self._thread_id()
-            for chunk, offset in self._places:
-                pack_into(chunk, offset, *fields, label_id)
-                return
-            self._write(record.pack(*fields, label_id))
+        def end(start: int, *payload: float) -> None:
+            now, step = monotonic_ns(), self._step_at(start)
+            self._write(pack(start, now, *payload, step, cursor.thread_id(), label_id))
 
         if label.payload:
-            return lambda payload: (monotonic_ns(), payload), end_with_payload
-        return monotonic_ns, end
-
-    def _thread_id(self) -> int:
-        try:
-            return int(self._thread.id)
-        except AttributeError:
-            self._thread.id = get_native_id()
-            return get_native_id()
+            return lambda payload: (monotonic_ns(), payload), lambda token: end(*token)
+        return monotonic_ns, cursor.ender(label_id, end)
 
     def begin_step(self, number: int) -> None:
         self._following = False
         self._enter_step(number)
 
     def end_step(self, number: int, finished: bool) -> None:
-        start = self._step_start
+        start = self._cursor.step_start
         self._enter_step(NO_STEP)
         if finished not in self._step_labels:
             label = STEP if finished else replace(STEP, name=UNFINISHED_STEP)
             self._step_labels[finished] = self._register(label)
         label_id = self._step_labels[finished]
-        end = self._step_start
-        self._write(RANGE.pack(start, end, number, number, self._thread_id(), label_id))
+        end, thread = self._cursor.step_start, self._cursor.thread_id()
+        self._write(RANGE.pack(start, end, number, number, thread, label_id))
 
     def follow_step(self, number: int) -> None:
         if self._following or number != NO_STEP:
@@ -110,16 +75,18 @@ class Recorder(Tool):
             self._enter_step(number)
 
     def abandon(self) -> None:
-        self._stopped, self._places = True, iter(())
+        self._stopped = True
+        self._cursor.move_to(memoryview(bytearray()))
 
     def _enter_step(self, number: int) -> None:
-        self._boundaries.append((self._step_start, self._step))
-        self._step_start, self._step = monotonic_ns(), number
+        cursor = self._cursor
+        self._boundaries.append((cursor.step_start, cursor.step))
+        cursor.step_start, cursor.step = monotonic_ns(), number
 
     def _step_at(self, moment: int) -> int:
         """A range may have begun in an earlier step, as one around the optimizer's call does."""
-        if moment >= self._step_start:
-            return self._step
+        if moment >= self._cursor.step_start:
+            return self._cursor.step
         for back in range(1, len(self._boundaries) + 1):
             start, step = self._boundaries[-back]
             if start <= moment:
@@ -134,7 +101,7 @@ class Recorder(Tool):
         return label_id
 
     def _write(self, record: bytes) -> None:
-        if self._stopped:
+        if self._cursor.put(record) or self._stopped:
             return
         with self._lock:
             if self._writing:  # A rule on os.stat, say, has timed one of our own calls.
@@ -150,8 +117,7 @@ class Recorder(Tool):
                 self._writing = False
 
     def _place(self, record: bytes) -> bool:
-        for chunk, offset in self._places:
-            chunk[offset : offset + len(record)] = record
+        if self._cursor.put(record):
             return True
         if self._journal.broken:
             self._stopped = True
@@ -174,9 +140,7 @@ class Recorder(Tool):
 
     def _map(self, file: OwnFile, offset: int, size: int) -> None:
         os.stat(file.path)  # Writing to a removed file would go on unnoticed.
-        # The last chunk is unmapped once no thread is writing to it, which keeps memory flat.
-        chunk = file.map(offset, size)
-        self._places = zip(itertools.repeat(chunk), range(0, size, RANGE.size))
+        self._cursor.move_to(file.map(offset, size))
 
     def _stop_at_limit(self) -> None:
         self._stopped = True

@@ -1,0 +1,1 @@
+"""The built-in recorder: host time, in a file that is whole whenever the process dies."""
