@@ -5,7 +5,14 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks.support import Row, environment, interleaved, job_environment, output_of
+from benchmarks.support import (
+    Row,
+    check_agent_worked,
+    environment,
+    interleaved,
+    job_environment,
+    output_of,
+)
 
 IMPORT_AND_CALL = """
 import importlib, sys, time
@@ -34,7 +41,7 @@ def rows():
         source = "".join(f"def f{n}(a{n}): return a{n}\n" for n in range(count))
         Path(f"many{count}.py").write_text(source)
     Path("many.yaml").write_text("rules: [warm:f, 'many*:*', __main__:work]\nstep: __main__:step")
-    on = job_environment("--rules", "many.yaml")
+    on = job_environment("--rules", "many.yaml", "--out", "many")
 
     def added(module):
         command = (sys.executable, "-c", IMPORT_AND_CALL, module)
@@ -47,5 +54,6 @@ def rows():
     yield Row(measure, many / few, detail=f"{many:.2f} s beside {few:.2f}; linear is 10x")
 
     early, late = map(float, output_of(sys.executable, "-c", MILLION_STEPS, env=on).split())
+    check_agent_worked("many")
     measure = "Peak memory over a million recorded steps, beside the first 100,000"
     yield Row(measure, late / early, detail=f"{late:.1f} MB beside {early:.1f}")

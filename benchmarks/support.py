@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autonvtx.nsys_program import find_nsys
+from autonvtx.run_folder.reader import read_run
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 JOBS = Path(__file__).parent / "jobs"
@@ -48,6 +49,14 @@ def job_environment(*flags):
     """The variables that `autonvtx run FLAGS` gives its job."""
     entries = output_of(*RUN, *flags, "--", "env", "-0").split("\0")
     return dict(entry.split("=", 1) for entry in entries if entry)
+
+
+def check_agent_worked(folder):
+    """An agent that has given up is very fast."""
+    logs = read_run(Path(folder)).processes
+    failures = [note["text"] for log in logs for note in log.all("note") if note["failure"]]
+    if failures or not any(log.progress.finished for log in logs):
+        sys.exit(f"these figures are void: {failures or 'no step was counted'}")
 
 
 def nsys_profile(report, *options):

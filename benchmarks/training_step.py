@@ -11,6 +11,7 @@ import sys
 from benchmarks.support import (
     JOBS,
     Row,
+    check_agent_worked,
     environment,
     instructions_in,
     interleaved,
@@ -22,7 +23,7 @@ from benchmarks.support import (
 )
 
 # Two processes that run the same code differ by a percent or so, hence several of each.
-PROCESSES, ROUNDS, COUNTED_STEPS = 5, 150, 2
+PROCESSES, ROUNDS, COUNTED_STEPS = 16, 60, 2
 # Whether malloc gives memory back between steps is luck of the layout, and worth several percent.
 STEADY = {"MALLOC_TRIM_THRESHOLD_": str(2**31), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
@@ -50,15 +51,16 @@ def trainer(prefix, variables):
             yield steps, pid
 
 
-def timed(*variants):
-    """Each variant's step times, paired with the others'."""
-    results = [[] for _ in variants]
+def timed(baseline, *variants):
+    """For each variant, its ratio to the baseline in each set of processes."""
+    ratios = [[] for _ in variants]
     for _ in range(PROCESSES):
         with contextlib.ExitStack() as stack:
-            jobs = [stack.enter_context(trainer(*variant))[0] for variant in variants]
-            for values, more in zip(results, interleaved(ROUNDS, *jobs), strict=True):
-                values += more
-    return results
+            jobs = [stack.enter_context(trainer(*each))[0] for each in (baseline, *variants)]
+            plain, *times = interleaved(ROUNDS, *jobs)
+        for values, seconds in zip(ratios, times, strict=True):
+            values.append(paired_ratio(seconds, plain))
+    return ratios
 
 
 def counted(prefix, variables):
@@ -70,22 +72,34 @@ def counted(prefix, variables):
     return instructions_in("step.counts")
 
 
-def rows():
-    variants = [environment(), job_environment("--steps", "1000000"), job_environment()]
-    plain, *times = timed(*(([], variables) for variables in variants))
-    measures = (("outside a window", 1.005), ("while recording", 1.02))
-    for (when, target), values in zip(measures, times, strict=True):
-        detail = f"a step takes {statistics.median(plain) * 1e3:.1f} ms"
-        yield Row(f"Step {when}, by the clock", paired_ratio(values, plain), target, detail)
+def compare(baseline, variants):
+    """`variants` maps each measure to its target, its command's prefix and autonvtx's flags."""
+    jobs = [(prefix, job_environment(*flags)) for _, prefix, flags in variants.values()]
+    targets = {measure: target for measure, (target, *_) in variants.items()}
+    for measure, ratios in zip(targets, timed(baseline, *jobs), strict=True):
+        error = statistics.stdev(ratios) / len(ratios) ** 0.5
+        detail = f"standard error {error:.3f}"
+        yield Row(f"{measure}, by the clock", statistics.mean(ratios), targets[measure], detail)
     if shutil.which("valgrind"):
-        baseline, *counts = map(counted, variants)
-        for (when, target), count in zip(measures, counts, strict=True):
-            detail = f"{(count - baseline) / COUNTED_STEPS / 1e3:+.0f} thousand a step"
-            yield Row(f"Step {when}, by instructions", count / baseline, target, detail)
+        base = counted(*baseline)
+        for measure, job in zip(targets, jobs, strict=True):
+            count = counted(*job)
+            detail = f"{(count - base) / COUNTED_STEPS / 1e3:+.0f} thousand a step"
+            yield Row(f"{measure}, by instructions", count / base, targets[measure], detail)
 
-    theirs, ours = timed(
-        (nsys_profile("theirs", "--pytorch=functions-trace"), environment()),
-        (nsys_profile("ours"), job_environment("--modules")),
+
+def rows():
+    yield from compare(
+        ([], environment()),
+        {
+            "Step outside a window": (1.005, [], ["--steps", "1000000", "--out", "outside"]),
+            "Step while recording": (1.02, [], ["--out", "recording"]),
+        },
     )
     measure = "Step with `--modules` under nsys, beside `--pytorch=functions-trace`"
-    yield Row(measure, paired_ratio(ours, theirs), 1.0, "ours also has each module's backward")
+    yield from compare(
+        (nsys_profile("theirs", "--pytorch=functions-trace"), environment()),
+        {measure: (1.0, nsys_profile("ours"), ["--modules", "--out", "modules"])},
+    )
+    for folder in ("outside", "recording", "modules"):
+        check_agent_worked(folder)

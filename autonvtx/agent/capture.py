@@ -16,7 +16,7 @@ from autonvtx.agent.schedule import Change, Schedule, Step
 from autonvtx.agent.sites import Site, Switchboard
 from autonvtx.agent.tools.base import Stretch, Tool
 from autonvtx.plan import Settings
-from autonvtx.run_folder.layout import NO_STEP, Progress
+from autonvtx.run_folder.layout import NO_STEP, PROGRESS, Progress
 
 
 class Capture:
@@ -32,7 +32,8 @@ class Capture:
         self._board, self._tool, self._identity, self._journal = board, tool, identity, journal
         self.drives_profiler = drives_profiler
         self.schedule = None if settings.windows is None else Schedule(settings.windows)
-        self.progress = Progress()
+        # See `layout.Progress`.
+        self._finished, self._first, self._last, self._current, self._current_start, _ = Progress()
         self._capturing = False  # A window is open, and this process is selected.
         self._identified = False
         self._in_step_range = False
@@ -62,35 +63,37 @@ class Capture:
                 self._board.watch(self._await_device)
         if self._board.emitting and not (self._capturing and self._by_call):
             self._begin_step_range(step.number)
-        self._publish(self.progress._replace(current=step.number, current_start_ns=monotonic_ns()))
+        self._current, self._current_start = step.number, monotonic_ns()
+        self._publish()
         self._requests.show_progress()
 
     def step_ends(self, step: Step, finished: bool, counts: bool = True) -> None:
         """A step that does not count, such as one begun under a wrong number, closes no window."""
         self._board.unwatch(self._await_device)
         self._end_step_range(step.number, finished)
-        count, first, last, *_ = self.progress
         if finished:
-            count, first, last = count + 1, first if count else step.number, step.number
+            self._first = self._first if self._finished else step.number
+            self._last = step.number
+            self._finished += 1
             self._finished_inside += 1
-        self.progress = Progress(count, first, last, NO_STEP)
+        self._current, self._current_start = NO_STEP, 0
         if self.schedule and counts:
             self._apply(self.schedule.step_ends(step), step.number)
-        self._publish(self.progress)
+        self._publish()
 
     def call_begins(self, name: str) -> None:
         """A worker's call. Calls that overlap, on any threads, share the first one's capture."""
         with self._lock:
             self._open_calls += 1
             if self._capturing and self._by_call and not self._running:
-                self._start(self.progress.current, name)
-                self._begin_step_range(self.progress.current)
+                self._start(self._current, name)
+                self._begin_step_range(self._current)
 
     def call_ends(self) -> None:
         with self._lock:
             self._open_calls -= 1
             if self._by_call and self._running and not self._open_calls:
-                self._end_step_range(self.progress.current, finished=True)
+                self._end_step_range(self._current, finished=True)
                 self._stop()
 
     def job_ends(self) -> None:
@@ -101,7 +104,7 @@ class Capture:
         """Closes any open window. No peer counts on this process until its next step."""
         if self.schedule and self.schedule.is_open:
             self._apply(self.schedule.job_ends(), NO_STEP)
-            self._publish(self.progress)
+            self._publish()
         if self._enrolled:
             self._enrolled = False
             self._ask(self._tool.retire)
@@ -160,7 +163,7 @@ class Capture:
     def _close(self, change: Change) -> None:
         self._capturing = False
         self._board.set_emitting(False)
-        last = self.progress.last if self._finished_inside else None
+        last = self._last if self._finished_inside else None
         self._log(change, step=last, finished=self._finished_inside)
         self._windows = _specs(change)
         self._stop()
@@ -189,9 +192,9 @@ class Capture:
     def _log(self, change: Change, **fields: Any) -> None:
         self._journal.event("window", state=change.state, windows=_specs(change), **fields)
 
-    def _publish(self, progress: Progress) -> None:
-        self.progress = progress._replace(emitting=self._board.emitting)
-        self._journal.progress(self.progress)
+    def _publish(self) -> None:
+        steps = self._finished, self._first, self._last, self._current, self._current_start
+        self._journal.progress(PROGRESS.pack(*steps, self._board.emitting))
 
     def _ask(self, action: Callable[..., None], *values: Any) -> bool:
         try:

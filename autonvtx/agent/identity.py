@@ -18,6 +18,7 @@ _RANK_VARIABLES = (
     "MV2_COMM_WORLD_RANK",
     "SLURM_PROCID",
 )
+_RAW_RANK_VARIABLES = tuple(map(os.fsencode, _RANK_VARIABLES))
 
 RankFinder = Callable[[], int | None]
 
@@ -43,9 +44,7 @@ class Identity:
     def refresh(self) -> bool:
         """Looks for the rank again, as it often appears late. Returns whether it is selected."""
         if not self._settled:
-            found = next((rank for find in self._finders if (rank := find()) is not None), None)
-            self._settled = found is not None
-            self.rank = found if self._settled else rank_from_variables(os.environ)
+            self.rank = self._find_rank()
         state = self.rank, self.role, self.follows
         if state != self._logged:
             self._logged = state
@@ -59,6 +58,17 @@ class Identity:
                 follows=self.follows,
             )
         return self.selected
+
+    def _find_rank(self) -> int | None:
+        for find in self._finders:
+            if (rank := find()) is not None:
+                self._settled = True
+                return rank
+        # This runs at every step, and os.environ raises and catches an error for each missing name.
+        raw = getattr(os.environ, "_data", None)
+        if raw is not None and raw.keys().isdisjoint(_RAW_RANK_VARIABLES):
+            return None
+        return rank_from_variables(os.environ)
 
 
 def is_selected(settings: Settings, rank: int | None, role: str | None) -> bool:

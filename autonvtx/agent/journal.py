@@ -14,7 +14,6 @@ from typing import Any
 from autonvtx.messages import say
 from autonvtx.plan import Plan
 from autonvtx.run_folder import claim, files, layout
-from autonvtx.run_folder.layout import Progress
 
 _MOST_NOTES = 50
 
@@ -75,12 +74,12 @@ class Journal:
     def error(self, doing: str, error: BaseException) -> None:
         self.note("error", f"internal error while {doing}: {error!r}; the job went on", True)
 
-    def progress(self, progress: Progress) -> None:
+    def progress(self, packed: bytes) -> None:
         if self._progress is None:
             self.flush()
         if self._progress and not self.broken:
             try:
-                self._progress.write_at(0, layout.PROGRESS.pack(*progress))
+                self._progress.write_at(0, packed)
             except OSError as error:
                 self.give_up(error)
 

@@ -42,8 +42,10 @@ class Schedule:
         self.pending.append(window)
 
     def step_begins(self, step: Step) -> list[Change]:
-        self._active = [window for window in self._active if _holds(window, step)]
-        changes = self._close_if_done()
+        changes = []
+        if self._captured:
+            self._active = [window for window in self._active if _holds(window, step)]
+            changes = self._close_if_done()
         due = [window for window in self.pending if step.position(window) >= window.first]
         if not due:
             return changes
@@ -60,6 +62,8 @@ class Schedule:
         return changes
 
     def step_ends(self, step: Step) -> list[Change]:
+        if not self._captured:
+            return []
         self._active = [w for w in self._active if w.last is None or step.position(w) < w.last]
         return self._close_if_done()
 

@@ -184,7 +184,8 @@ class Switchboard:
 
     def unwatch(self, watcher: Watcher) -> None:
         # Each site finds its own way back to the fast path, at its next call.
-        self.watchers = tuple(each for each in self.watchers if each != watcher)
+        if watcher in self.watchers:
+            self.watchers = tuple(each for each in self.watchers if each != watcher)
 
     def set_compiler(
         self, compiling: Callable[[], bool], exempt: Callable[[CodeType], None]

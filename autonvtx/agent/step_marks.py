@@ -34,6 +34,7 @@ class MarkProbe:
         self._source, self._mark = source, mark
         self._counter, self._journal, self._on_action = counter, journal, on_action
         self._paths = mark.finished, mark.number, mark.stride
+        self._has_counter = any(self._paths)
         self._readers = [path and arguments.reader(path, function) for path in self._paths]
         self._has_owner = bool(mark.finished and parse_path(mark.finished).lookups)
         self._whole_step = (mark.on_call, mark.on_return) == ("begin", "end") and not mark.finished
@@ -93,7 +94,7 @@ class MarkProbe:
             elif action == "fail":
                 counter.end(finished=False)
             elif action in ("end", "next") and counter.end(reading) and action == "next":
-                counter.begin(reading._replace(number=None))
+                counter.begin(reading if reading.number is None else reading._replace(number=None))
             self._on_action()
         except Exception as error:
             self._journal.error("counting steps", error)
@@ -111,7 +112,7 @@ class MarkProbe:
         return earlier if again == UNKNOWN else again
 
     def _read(self, args: Args, kwargs: Kwargs, complain: bool = True) -> Reading:
-        if not any(self._paths):
+        if not self._has_counter:
             return UNKNOWN
         values: list[int | None] = []
         for path, read in zip(self._paths, self._readers, strict=True):

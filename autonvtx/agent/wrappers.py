@@ -38,9 +38,22 @@ except:
 (@f := @probe.leave)(@token)
 return @result
 """
-_OBSERVED = _TIMED.replace(
-    "    raise\n", "    raise\nif @site.adopt is not None: @site.adopt(@result, {arguments})\n"
-)
+# For a probe that also needs the result. The arguments are packed once.
+_OBSERVED = """
+if (@f := @site.compiling)() or (@probe := @site.probe) is None:
+    return {call}
+@args, @kwargs = {arguments}
+@token = (@f := @probe.enter)(@args, @kwargs) if @probe.reads_arguments else @probe.enter()
+try:
+    @result = @original(*@args, **@kwargs)
+except:
+    @probe.fail(@token)
+    raise
+if (@f := @site.adopt) is not None:
+    @f(@result, @args, @kwargs)
+(@f := @probe.leave)(@token)
+return @result
+"""
 _ADOPTING = """
 if @site.compiling() or @site.adopt is None:
     return {call}

@@ -32,5 +32,7 @@ def read(folder: str) -> list[Window]:
             content = file.read()
     except OSError:
         return []
+    if not content:  # As in most jobs, which then need not compile the pattern.
+        return []
     lines = re.findall(rb"^(\+?)(\d{1,18})(?:-(\d{1,18}))?\n", content, re.MULTILINE)
     return [Window(int(first), int(last or first), bool(plus)) for plus, first, last in lines]

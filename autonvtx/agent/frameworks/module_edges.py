@@ -1,0 +1,46 @@
+"""Hooks the autograd nodes that made the inputs and outputs of one model call's modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+_MOST_VALUES = 16  # looked at in one container of inputs or outputs
+_MOST_LEVELS = 3
+
+
+class Edges:
+    """A node is hooked once. Before it runs, `node_runs` gets its owner, number and gradient."""
+
+    def __init__(self, torch: Any, node_runs: Callable[[Any, int, Any], None]) -> None:
+        self._torch, self._tensor, self._node_runs = torch, torch.Tensor, node_runs
+        self._is_watched = torch.overrides.has_torch_function_unary
+        self.hooked: set[int] = set()  # sequence numbers
+        self._carrier: Any = None
+
+    def hook(self, values: tuple[Any, ...], owner: object, levels: int = _MOST_LEVELS) -> None:
+        for value in values[:_MOST_VALUES]:
+            kind = type(value)
+            if kind is not self._tensor and not issubclass(kind, self._tensor):
+                if levels and issubclass(kind, (tuple, list)):
+                    self.hook(tuple(value), owner, levels - 1)
+                elif levels and issubclass(kind, dict):
+                    self.hook(tuple(dict.values(value)), owner, levels - 1)
+            elif self._is_watched(value):  # A tensor subclass or a mode must not notice.
+                with self._torch._C.DisableTorchFunction():
+                    self.hook((value,), owner)
+            elif (node := value.grad_fn) is not None:
+                if (number := node._sequence_nr()) in self.hooked:
+                    continue
+                self.hooked.add(number)
+                # As in `Tensor.register_hook`, but through a tensor of ours and with no handle to
+                # make: a third of the cost of `node.register_prehook`.
+                carrier = self._new_carrier() if self._carrier is None else self._carrier
+                carrier._backward_hooks = {0: partial(self._node_runs, owner, number)}
+                node._register_hook_dict(carrier)
+
+    def _new_carrier(self) -> Any:
+        # Unlike other ways to make a tensor, no tracer, profiler or default device sees this one.
+        self._carrier = self._torch.frombuffer(bytearray(1), dtype=self._torch.uint8)
+        return self._carrier
