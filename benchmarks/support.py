@@ -1,6 +1,7 @@
 """What the benchmarks share: clean environments, interleaving, instruction counts and the rows."""
 
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -68,11 +69,11 @@ def nsys_profile(report, *options):
 
 
 def interleaved(rounds, *trials):
-    """Each trial's results, from rounds that take the trials in turn, in alternating order."""
+    """Each trial's results, from rounds that take the trials in a shuffled order."""
     results = [[] for _ in trials]
-    turns = list(zip(trials, results, strict=True))
-    for number in range(rounds):
-        for trial, values in turns[:: -1 if number % 2 else 1]:
+    turns, shuffler = list(zip(trials, results, strict=True)), random.Random(0)
+    for _ in range(rounds):
+        for trial, values in shuffler.sample(turns, len(turns)):
             values.append(trial())
     return results
 

@@ -47,17 +47,20 @@ def trainer(prefix, variables):
                 return float(answers.readline())
 
             pid = int(answers.readline())
+            os.sched_setaffinity(pid, [max(os.sched_getaffinity(0))])  # Cores differ too.
             steps(3)
             yield steps, pid
 
 
 def timed(baseline, *variants):
     """For each variant, its ratio to the baseline in each set of processes."""
-    ratios = [[] for _ in variants]
-    for _ in range(PROCESSES):
+    ratios, everyone = [[] for _ in variants], [baseline, *variants]
+    for number in range(PROCESSES):
+        # The order in which processes start is worth over 1%, so each takes each place in turn.
+        places = [(place + number) % len(everyone) for place in range(len(everyone))]
         with contextlib.ExitStack() as stack:
-            jobs = [stack.enter_context(trainer(*each))[0] for each in (baseline, *variants)]
-            plain, *times = interleaved(ROUNDS, *jobs)
+            jobs = {place: stack.enter_context(trainer(*everyone[place]))[0] for place in places}
+            plain, *times = interleaved(ROUNDS, *(jobs[place] for place in sorted(places)))
         for values, seconds in zip(ratios, times, strict=True):
             values.append(paired_ratio(seconds, plain))
     return ratios
