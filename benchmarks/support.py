@@ -16,6 +16,7 @@ from autonvtx.run_folder.reader import read_run
 REPOSITORY = Path(__file__).resolve().parents[1]
 JOBS = Path(__file__).parent / "jobs"
 RUN = [sys.executable, "-m", "autonvtx", "run"]
+_SHUFFLER = random.Random(0)
 
 
 @dataclass
@@ -71,9 +72,9 @@ def nsys_profile(report, *options):
 def interleaved(rounds, *trials):
     """Each trial's results, from rounds that take the trials in a shuffled order."""
     results = [[] for _ in trials]
-    turns, shuffler = list(zip(trials, results, strict=True)), random.Random(0)
+    turns = list(zip(trials, results, strict=True))
     for _ in range(rounds):
-        for trial, values in shuffler.sample(turns, len(turns)):
+        for trial, values in _SHUFFLER.sample(turns, len(turns)):
             values.append(trial())
     return results
 

@@ -1,6 +1,7 @@
 """A small transformer's step: by the clock, with the jobs taking turns, and by instructions."""
 
 import contextlib
+import functools
 import os
 import shutil
 import socket
@@ -23,7 +24,7 @@ from benchmarks.support import (
 )
 
 # Two processes that run the same code differ by a percent or so, hence several of each.
-PROCESSES, ROUNDS, COUNTED_STEPS = 16, 60, 2
+CYCLES, ROUNDS, COUNTED_STEPS = 8, 30, 2
 # Whether malloc gives memory back between steps is luck of the layout, and worth several percent.
 STEADY = {"MALLOC_TRIM_THRESHOLD_": str(2**31), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
@@ -53,17 +54,29 @@ def trainer(prefix, variables):
 
 
 def timed(baseline, *variants):
-    """For each variant, its ratio to the baseline in each set of processes."""
-    ratios, everyone = [[] for _ in variants], [baseline, *variants]
-    for number in range(PROCESSES):
-        # The order in which processes start is worth over 1%, so each takes each place in turn.
-        places = [(place + number) % len(everyone) for place in range(len(everyone))]
-        with contextlib.ExitStack() as stack:
-            jobs = {place: stack.enter_context(trainer(*everyone[place]))[0] for place in places}
-            plain, *times = interleaved(ROUNDS, *(jobs[place] for place in sorted(places)))
-        for values, seconds in zip(ratios, times, strict=True):
-            values.append(paired_ratio(seconds, plain))
-    return ratios
+    """For each variant, its ratio to the baseline in each cycle."""
+    everyone = [baseline, *variants]
+    # The order in which processes start is worth over 1%, so a cycle gives each every place.
+    places = list(range(len(everyone)))
+    orders = [places[first:] + places[:first] for first in places]
+    cycles = []
+    for _ in range(CYCLES):
+        ratios = [timed_once(everyone, order) for order in orders]
+        cycles.append(map(statistics.geometric_mean, zip(*ratios, strict=True)))
+    return list(zip(*cycles, strict=True))
+
+
+def turn(steps):
+    steps(1)  # Another job has just had the caches.
+    return steps(2)
+
+
+def timed_once(everyone, order):
+    with contextlib.ExitStack() as stack:
+        jobs = {at: stack.enter_context(trainer(*everyone[at]))[0] for at in order}
+        turns = [functools.partial(turn, jobs[at]) for at in sorted(order)]
+        baseline, *times = interleaved(ROUNDS, *turns)
+    return [paired_ratio(seconds, baseline) for seconds in times]
 
 
 def counted(prefix, variables):

@@ -17,6 +17,9 @@ from autonvtx.agent.sites import Site, Switchboard
 from autonvtx.agent.tools.base import Stretch, Tool
 from autonvtx.plan import Settings
 from autonvtx.run_folder.layout import NO_STEP, PROGRESS, Progress
+from autonvtx.run_folder.requests import POLL_SECONDS
+
+_LOOK_EVERY_NS = int(POLL_SECONDS * 1e9)  # for requests, and for a rank that only names things
 
 
 class Capture:
@@ -39,6 +42,7 @@ class Capture:
         self._in_step_range = False
         self._finished_inside = 0
         self._requests = Requests(journal, manual=settings.windows == ())
+        self._next_look = 0
         self._windows: tuple[str, ...] = ()
         self._enrolled = self._running = self._has_run = self._ending = False
         # For a worker to set. With `--discrete` the tool then runs for each outermost call.
@@ -50,35 +54,48 @@ class Capture:
         self._lock = threading.RLock()
 
     def step_begins(self, step: Step) -> None:
-        selected = self._identity.refresh()
+        """A step leaves the caches cold, so each call that is spared here saves microseconds."""
+        now = monotonic_ns()
+        if looks := now >= self._next_look:
+            self._next_look = now + _LOOK_EVERY_NS
+        if looks or self._identity.decides_selection:
+            self._identity.refresh()
         if self.schedule is None:
-            self._board.set_emitting(selected)
+            self._board.set_emitting(self._identity.selected)
         else:
-            if self.drives_profiler:
-                self._prepare(selected)
-            for window in self._requests.news(step) if self.takes_requests else ():
-                self.schedule.add(window)
-            self._apply(self.schedule.step_begins(step), step.number)
+            if self.drives_profiler and (
+                self._has_run or self._enrolled != self._identity.selected
+            ):
+                self._prepare(self._identity.selected)
+            if looks and self.takes_requests:
+                for window in self._requests.news(step):
+                    self.schedule.add(window)
+            if changes := self.schedule.step_begins(step):
+                self._identity.refresh()
+                self._apply(changes, step.number)
             if step.ordinal == 1 and self._running and self._tool.awaits_device():
                 self._board.watch(self._await_device)
         if self._board.emitting and not (self._capturing and self._by_call):
             self._begin_step_range(step.number)
         self._current, self._current_start = step.number, monotonic_ns()
         self._publish()
-        self._requests.show_progress()
+        if looks and self.takes_requests:
+            self._requests.show_progress()
 
     def step_ends(self, step: Step, finished: bool, counts: bool = True) -> None:
         """A step that does not count, such as one begun under a wrong number, closes no window."""
-        self._board.unwatch(self._await_device)
-        self._end_step_range(step.number, finished)
+        if self._board.watchers:
+            self._board.unwatch(self._await_device)
+        if self._in_step_range:
+            self._end_step_range(step.number, finished)
         if finished:
             self._first = self._first if self._finished else step.number
             self._last = step.number
             self._finished += 1
             self._finished_inside += 1
         self._current, self._current_start = NO_STEP, 0
-        if self.schedule and counts:
-            self._apply(self.schedule.step_ends(step), step.number)
+        if self.schedule and counts and (changes := self.schedule.step_ends(step)):
+            self._apply(changes, step.number)
         self._publish()
 
     def call_begins(self, name: str) -> None:
@@ -133,6 +150,7 @@ class Capture:
     def _begin_step_range(self, number: int) -> None:
         if not self._identified:
             self._identified = True
+            self._identity.refresh()
             self._ask(self._tool.identify, self._identity.rank, self._identity.role)
         self._in_step_range = self._ask(self._tool.begin_step, number)
 

@@ -18,7 +18,6 @@ _RANK_VARIABLES = (
     "MV2_COMM_WORLD_RANK",
     "SLURM_PROCID",
 )
-_RAW_RANK_VARIABLES = tuple(map(os.fsencode, _RANK_VARIABLES))
 
 RankFinder = Callable[[], int | None]
 
@@ -33,6 +32,7 @@ class Identity:
         self.role: str | None = None
         self.follows: int | None = None
         self.selected = True
+        self.decides_selection = settings.ranks is not None or settings.roles is not None
 
     def assign(self, rank: int | None = None, role: str | None = None) -> None:
         """For a framework that knows better than any search. None leaves a value as it is."""
@@ -64,10 +64,6 @@ class Identity:
             if (rank := find()) is not None:
                 self._settled = True
                 return rank
-        # This runs at every step, and os.environ raises and catches an error for each missing name.
-        raw = getattr(os.environ, "_data", None)
-        if raw is not None and raw.keys().isdisjoint(_RAW_RANK_VARIABLES):
-            return None
         return rank_from_variables(os.environ)
 
 

@@ -32,6 +32,8 @@ class Journal:
         self.on_open: Callable[[], None] | None = None
         self._openings = itertools.count()
         self._progress: files.OwnFile | None = None
+        self._may_map = True
+        self._mapped_progress: memoryview | None = None
         self._said: set[object] = set()
         self._notes: set[str] = set()
         self._waiting: list[str] = []
@@ -75,6 +77,9 @@ class Journal:
         self.note("error", f"internal error while {doing}: {error!r}; the job went on", True)
 
     def progress(self, packed: bytes) -> None:
+        if self._mapped_progress and not self.broken:
+            self._mapped_progress[:] = packed
+            return
         if self._progress is None:
             self.flush()
         if self._progress and not self.broken:
@@ -82,6 +87,16 @@ class Journal:
                 self._progress.write_at(0, packed)
             except OSError as error:
                 self.give_up(error)
+            if self._may_map and not self.broken:
+                self._map_progress(self._progress, len(packed))
+
+    def _map_progress(self, file: files.OwnFile, size: int) -> None:
+        """It spares four system calls a step."""
+        self._may_map = False
+        try:
+            self._mapped_progress = file.map(0, size) if file.is_safe_to_map() else None
+        except OSError:
+            pass
 
     def flush(self) -> None:
         if self.broken:

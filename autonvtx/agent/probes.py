@@ -67,7 +67,7 @@ def first_that_applies(choices: Sequence[tuple[Condition | None, Probe | None]])
 
 
 # Holds a list that is emptied when the outermost call ends, also for the tasks that copied it.
-Nesting = ContextVar[list[Entered] | None]
+Nesting = ContextVar[list[Any] | None]
 
 
 def new_nesting() -> Nesting:
@@ -91,19 +91,19 @@ def holding(probe: Probe | None, nesting: Nesting) -> Probe:
 def outermost_only(probe: Probe, nesting: Nesting) -> Probe:
     inside = nesting.get
 
-    def enter_outermost(args: Any = None, kwargs: Any = None) -> list[Entered] | None:
+    def enter_outermost(args: Any = None, kwargs: Any = None) -> list[Any] | None:
         if inside():
             return None
-        call = [enter(probe, args, kwargs)]
+        call = [probe.enter(args, kwargs) if probe.reads_arguments else probe.enter()]
         nesting.set(call)
         return call
 
-    def leave_outermost(call: list[Entered] | None) -> None:
+    def leave_outermost(call: list[Any] | None) -> None:
         if call:
-            leave(call.pop())
+            probe.leave(call.pop())
 
-    def fail_outermost(call: list[Entered] | None) -> None:
+    def fail_outermost(call: list[Any] | None) -> None:
         if call:
-            fail(call.pop())
+            probe.fail(call.pop())
 
     return Probe(enter_outermost, leave_outermost, fail_outermost, probe.reads_arguments)

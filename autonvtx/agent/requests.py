@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from time import monotonic
 
 from autonvtx.agent.journal import Journal
 from autonvtx.agent.schedule import Step
@@ -14,15 +13,10 @@ from autonvtx.run_folder import layout, requests
 class Requests:
     def __init__(self, journal: Journal, manual: bool) -> None:
         self._journal, self._manual = journal, manual
-        self._next_look = 0.0
         self._known = 0
-        self._looked = False
 
     def news(self, step: Step) -> list[Window]:
-        """For the start of each step. Most calls only read the clock."""
-        if (now := monotonic()) < self._next_look:
-            return []
-        self._next_look, self._looked = now + requests.POLL_SECONDS, True
+        """For the start of a step, once `requests.POLL_SECONDS` have passed."""
         asked = requests.read(self._journal.folder)[self._known :]
         self._known += len(asked)
         for window in asked if step.ordinal > 1 else ():
@@ -33,8 +27,7 @@ class Requests:
 
     def show_progress(self) -> None:
         """On a network file system, other hosts see a write only once the file has been closed."""
-        if self._looked and self._manual:
-            self._looked = False
+        if self._manual:
             try:
                 os.close(os.open(self._journal.stem + layout.PROGRESS_SUFFIX, os.O_WRONLY))
             except OSError:

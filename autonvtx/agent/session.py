@@ -83,10 +83,9 @@ class Session:
 
     def _first_call(self, site: Site) -> None:
         """By now a child knows its parent, and most processes know their rank."""
-        settings = self.plan.settings
-        if settings.windows is None:
+        if self.plan.settings.windows is None:
             self.board.set_emitting(self.identity.refresh())
-            if settings.ranks is not None or settings.roles is not None:
+            if self.identity.decides_selection:
                 self.board.watch(self._check_rank)
         if not self.counter.armed and (leader := self._leader or spawning_leader(self.journal)):
             self._follower = self._follower or Follower(leader)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from autonvtx.agent import probes
 from autonvtx.agent.boot import REVIVER
-from autonvtx.agent.probes import Args, Entered, Kwargs, Probe
+from autonvtx.agent.probes import Args, Kwargs, Probe
 
 Watcher = Callable[["Site"], None]
 
@@ -31,7 +31,9 @@ class Binding:
 
 
 class Maker(Protocol):
-    def step_probes(self, site: Site) -> list[Probe]: ...
+    def step_probes(self, site: Site) -> list[Probe]:
+        """Each of these reads arguments."""
+
     def range_probe(self, site: Site) -> Probe | None: ...
     def error(self, error: Exception) -> None: ...
 
@@ -86,8 +88,9 @@ class Site:
             else:
                 self.probe = self.ranged[0] if emitting else None
 
-    def enter(self, args: Args, kwargs: Kwargs) -> list[Entered]:
-        board, entered, thread = self.board, list[Entered](), get_ident()
+    def enter(self, args: Args, kwargs: Kwargs) -> list[tuple[Probe, Any]]:
+        entered: list[tuple[Probe, Any]] = []
+        board, thread = self.board, get_ident()
         maker = board.maker
         # A rule may be on something that we call ourselves, such as json.dumps.
         if maker is None or thread in board.busy:
@@ -101,11 +104,12 @@ class Site:
                 self.idle = not marks
             # Marks come first: one may open the window that this very call belongs in.
             for mark in marks:
-                entered.append(probes.enter(mark, args, kwargs))
+                entered.append((mark, mark.enter(args, kwargs)))
             if board.emitting:
                 if not (ranged := self.ranged):
                     ranged = self.ranged = [maker.range_probe(self)]
-                entered.append(probes.enter(ranged[0], args, kwargs))
+                if begun := probes.enter(ranged[0], args, kwargs):
+                    entered.append(begun)
         except RecursionError:
             pass  # The job's own call is about to meet the same limit.
         except Exception as error:
@@ -118,13 +122,15 @@ class Site:
             self.choose_probe()
         return entered
 
-    def leave(self, entered: list[Entered]) -> None:
-        for each in reversed(entered):
-            probes.leave(each)
+    def leave(self, entered: list[tuple[Probe, Any]]) -> None:
+        while entered:
+            probe, token = entered.pop()
+            probe.leave(token)
 
-    def fail(self, entered: list[Entered]) -> None:
-        for each in reversed(entered):
-            probes.fail(each)
+    def fail(self, entered: list[tuple[Probe, Any]]) -> None:
+        while entered:
+            probe, token = entered.pop()
+            probe.fail(token)
 
     def __reduce__(self) -> Any:
         """Wrappers in `__main__` are pickled by value, to places that may lack autonvtx.

@@ -38,6 +38,7 @@ class MarkProbe:
         self._readers = [path and arguments.reader(path, function) for path in self._paths]
         self._has_owner = bool(mark.finished and parse_path(mark.finished).lookups)
         self._whole_step = (mark.on_call, mark.on_return) == ("begin", "end") and not mark.finished
+        self._only_begins = mark.on_call == "begin" and not (self._has_counter or self._whole_step)
         self._one_call = threading.Lock()
         # A step has the number that its counter shows when it is done, but must be named as it
         # begins. So we add what the last call added; for the first, the code gives a hint.
@@ -47,6 +48,8 @@ class MarkProbe:
         return Probe(self._enter, self._leave, self._fail, reads_arguments=True)
 
     def _enter(self, args: Args, kwargs: Kwargs) -> Call | None:
+        if self._only_begins and self._counter.is_counting_calls(self._source):
+            return args, kwargs, UNKNOWN
         if self._counter.is_outranked(self._source):
             return None
         if self._whole_step and not self._one_call.acquire(blocking=False):
@@ -64,7 +67,7 @@ class MarkProbe:
     def _leave(self, call: Call | None) -> None:
         if call and self._mark.on_return:
             args, kwargs, before = call
-            reading = self._read(args, kwargs)
+            reading = self._read(args, kwargs) if self._has_counter else UNKNOWN
             if before.number is not None and reading.number is not None:
                 self._drift = reading.number - before.number
             self._act(self._mark.on_return, reading, args, kwargs)

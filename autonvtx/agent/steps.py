@@ -70,6 +70,11 @@ class StepCounter:
     def is_outranked(self, source: StepSource) -> bool:
         return self.source is not None and self.source.priority > source.priority
 
+    def is_counting_calls(self, source: StepSource) -> bool:
+        """Whether `begin()` would do nothing, as `source` is in a step that no counter named."""
+        in_step = self.step is not None and self.armed is None
+        return in_step and source is self.source and self._at_begin is UNKNOWN
+
     def go_on_from(self, finished: int) -> None:
         """For a resumed job whose later calls show no counter."""
         self._last = finished
@@ -87,10 +92,10 @@ class StepCounter:
             else:
                 number = self.step.number if self.step else self._last + 1
             self._at_begin = reading
-            if self.step and self.step.number == number:
-                return
-            # The counter moved without an end, as when a checkpoint is loaded.
-            self.abandon()
+            if self.step:
+                if self.step.number == number:
+                    return
+                self.abandon()  # The counter moved without an end, as when a checkpoint is loaded.
             self.step = step = Step(number, ordinal or self.executed + 1)
             for listener in self.listeners:
                 listener.step_begins(step)

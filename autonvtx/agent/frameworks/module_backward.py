@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autonvtx.agent.frameworks.module_edges import Edges
+from autonvtx.agent.frameworks.module_paths import Place
 from autonvtx.agent.session import Session
 from autonvtx.agent.tools.base import Pair
 
@@ -20,9 +21,9 @@ _NO_BACKWARD = -1
 class Call:
     """One forward of one module."""
 
-    __slots__ = ("edges", "end", "first", "module", "name", "parent", "past", "token")
+    __slots__ = ("edges", "end", "first", "module", "parent", "past", "place", "token")
     module: int  # its id
-    name: str
+    place: Place
     parent: Call | None
     first: int  # The sequence numbers of its nodes run from `first` to just before `past`.
     past: int
@@ -32,9 +33,9 @@ class Call:
 
 
 class BackwardRanges:
-    def __init__(self, torch: Any, session: Session, pair_for: Callable[[str], Pair]) -> None:
+    def __init__(self, torch: Any, session: Session, pair_for: Callable[[Place], Pair]) -> None:
         self._session = session
-        self._pair_for = functools.cache(pair_for)
+        self._pair_for = pair_for
         self._engine = torch.autograd.Variable._execution_engine
         self._backward_id = torch._C._current_graph_task_id
         self._in_backward: dict[int, list[tuple[Call, Any, Any]]] = {}
@@ -61,7 +62,7 @@ class BackwardRanges:
             if call is innermost and self._session.board.emitting:
                 while starting:
                     call = starting.pop()
-                    begin, end = self._pair_for(call.name)
+                    begin, end = call.place.backward or self._pair_for(call.place)
                     running.append((call, end, begin()))
         except Exception as error:
             self._session.journal.error("following a module's backward", error)

@@ -1,4 +1,4 @@
-"""Hooks the autograd nodes that made the inputs and outputs of one model call's modules."""
+"""Hooks the autograd nodes that made the inputs and outputs of one thread's modules."""
 
 from __future__ import annotations
 
@@ -16,8 +16,10 @@ class Edges:
     def __init__(self, torch: Any, node_runs: Callable[[Any, int, Any], None]) -> None:
         self._torch, self._tensor, self._node_runs = torch, torch.Tensor, node_runs
         self._is_watched = torch.overrides.has_torch_function_unary
-        self.hooked: set[int] = set()  # sequence numbers
-        self._carrier: Any = None
+        self.hooked: set[int] = set()  # sequence numbers, within one call of a model
+        with torch._C.DisableTorchFunction():
+            # Unlike with other ways to make a tensor, no tracer or default device has a say.
+            self._carrier = torch.frombuffer(bytearray(1), dtype=torch.uint8)
 
     def hook(self, values: tuple[Any, ...], owner: object, levels: int = _MOST_LEVELS) -> None:
         for value in values[:_MOST_VALUES]:
@@ -36,11 +38,5 @@ class Edges:
                 self.hooked.add(number)
                 # As in `Tensor.register_hook`, but through a tensor of ours and with no handle to
                 # make: a third of the cost of `node.register_prehook`.
-                carrier = self._new_carrier() if self._carrier is None else self._carrier
-                carrier._backward_hooks = {0: partial(self._node_runs, owner, number)}
-                node._register_hook_dict(carrier)
-
-    def _new_carrier(self) -> Any:
-        # Unlike other ways to make a tensor, no tracer, profiler or default device sees this one.
-        self._carrier = self._torch.frombuffer(bytearray(1), dtype=self._torch.uint8)
-        return self._carrier
+                self._carrier._backward_hooks = {0: partial(self._node_runs, owner, number)}
+                node._register_hook_dict(self._carrier)

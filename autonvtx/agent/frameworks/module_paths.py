@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
+
+from autonvtx.agent.tools.base import Pair
 
 # The attributes under which DDP, DeepSpeed, FSDP, torch.compile and the like keep the real model.
 _WRAPPED = (
@@ -15,9 +17,13 @@ _WRAPPED = (
 )
 
 
-class Place(NamedTuple):
-    name: str | None  # None: it gets no range
-    alive: weakref.ref[Any]
+class Place:
+    __slots__ = ("alive", "backward", "forward", "name")
+
+    def __init__(self, name: str | None, alive: weakref.ref[Any]) -> None:
+        self.name, self.alive = name, alive  # With no name, it gets no range.
+        self.forward: Pair | None = None  # Each is made when it is first needed.
+        self.backward: Pair | None = None
 
 
 class ModulePaths:

@@ -7,13 +7,14 @@ nodes at its edges. This runs for every module of every step, so it makes as few
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from typing import Any
 
 from autonvtx.agent.frameworks.module_backward import BackwardRanges, Call
 from autonvtx.agent.frameworks.module_edges import Edges
-from autonvtx.agent.frameworks.module_paths import ModulePaths
+from autonvtx.agent.frameworks.module_paths import ModulePaths, Place
 from autonvtx.agent.probes import Args, Kwargs, Probe
 from autonvtx.agent.session import Session
 from autonvtx.agent.tools.base import Label, Pair
@@ -24,6 +25,7 @@ _FORWARD_COLOR, _BACKWARD_COLOR = 0x4E79A7, 0xF28E2B
 
 class _Thread(threading.local):
     call: Call | None = None
+    edges: Edges | None = None
 
 
 class ModuleRanges:
@@ -35,7 +37,7 @@ class ModuleRanges:
         self._backward = BackwardRanges(torch, session, self._backward_pair)
         self._next_number = torch.autograd._get_sequence_nr
         self._thread = _Thread()
-        self._forward_pairs: dict[str, Pair] = {}
+        self._pair = functools.cache(session.tool.pair)
 
     def probe(self) -> Probe:
         return Probe(self._enter, self._leave, reads_arguments=True)
@@ -43,18 +45,18 @@ class ModuleRanges:
     def _enter(self, args: Args, kwargs: Kwargs) -> Call | None:
         try:
             module = id(args[0])
-            name = (self._paths.places.get(module) or self._paths.add_model(args[0])).name
-            if name is None:
+            place = self._paths.places.get(module) or self._paths.add_model(args[0])
+            if place.name is None:
                 return None
             call = Call()
-            call.module, call.name = module, name
+            call.module, call.place = module, place
             call.first = call.past = self._next_number()
             call.parent = parent = self._thread.call
             call.edges = edges = parent.edges if parent else self._model_called()
             # The node made last runs right after this module's, so its hook would do as well.
             if parent and edges and call.first - 1 not in edges.hooked:
                 edges.hook(args[1:], parent)
-            begin, call.end = self._forward_pairs.get(name) or self._new_forward_pair(name)
+            begin, call.end = place.forward or self._forward_pair(place)
             call.token = begin()
         except Exception as error:
             self._session.journal.error("naming a module", error)
@@ -82,13 +84,17 @@ class ModuleRanges:
         dynamo = sys.modules.get("torch._dynamo.config")
         if self._torch.compiler.is_compiling() or getattr(dynamo, "compiled_autograd", False):
             return None  # A tracer would take our hooks into its graph.
-        return Edges(self._torch, self._backward.node_runs)
+        if (edges := self._thread.edges) is None:
+            edges = self._thread.edges = Edges(self._torch, self._backward.node_runs)
+        edges.hooked.clear()
+        return edges
 
-    def _new_forward_pair(self, name: str) -> Pair:
-        label = Label(DOMAIN, "forward", name, _FORWARD_COLOR)
-        return self._forward_pairs.setdefault(name, self._session.tool.pair(label))
+    def _forward_pair(self, place: Place) -> Pair:
+        place.forward = self._pair(Label(DOMAIN, "forward", f"{place.name}", _FORWARD_COLOR))
+        return place.forward
 
-    def _backward_pair(self, name: str) -> Pair:
+    def _backward_pair(self, place: Place) -> Pair:
         # Autograd may change threads between a module's first node and the next module's.
-        label = Label(DOMAIN, "backward", f"{name} (backward)", _BACKWARD_COLOR, overlaps=True)
-        return self._session.tool.pair(label)
+        name = f"{place.name} (backward)"
+        place.backward = self._pair(Label(DOMAIN, "backward", name, _BACKWARD_COLOR, overlaps=True))
+        return place.backward
