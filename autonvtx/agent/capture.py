@@ -94,8 +94,8 @@ class Capture:
             self._finished += 1
             self._finished_inside += 1
         self._current, self._current_start = NO_STEP, 0
-        if self.schedule and counts and (changes := self.schedule.step_ends(step)):
-            self._apply(changes, step.number)
+        if self.schedule and self.schedule.is_open and counts:
+            self._apply(self.schedule.step_ends(step), step.number)
         self._publish()
 
     def call_begins(self, name: str) -> None:

@@ -28,10 +28,7 @@ class Schedule:
         self.pending = list(windows)
         self._active: list[Window] = []
         self._captured: list[Window] = []  # all that share the open capture
-
-    @property
-    def is_open(self) -> bool:
-        return bool(self._captured)
+        self.is_open = False
 
     @property
     def active(self) -> tuple[Window, ...]:
@@ -43,10 +40,13 @@ class Schedule:
 
     def step_begins(self, step: Step) -> list[Change]:
         changes = []
-        if self._captured:
+        if self.is_open:
             self._active = [window for window in self._active if _holds(window, step)]
             changes = self._close_if_done()
-        due = [window for window in self.pending if step.position(window) >= window.first]
+        due = []
+        for window in self.pending:
+            if step.position(window) >= window.first:
+                due.append(window)
         if not due:
             return changes
         self.pending = [window for window in self.pending if window not in due]
@@ -55,15 +55,14 @@ class Schedule:
         if past:
             changes.append(Change("past", past))
         if opening := [window for window in due if window not in past]:
-            if not self._captured:
+            if not self.is_open:
+                self.is_open = True
                 changes.append(Change("opened", tuple(opening)))
             self._active += opening
             self._captured += opening
         return changes
 
     def step_ends(self, step: Step) -> list[Change]:
-        if not self._captured:
-            return []
         self._active = [w for w in self._active if w.last is None or step.position(w) < w.last]
         return self._close_if_done()
 
@@ -72,9 +71,9 @@ class Schedule:
         return self._close_if_done()
 
     def _close_if_done(self) -> list[Change]:
-        if self._active or not self._captured:
+        if self._active or not self.is_open:
             return []
-        captured, self._captured = self._captured, []
+        captured, self._captured, self.is_open = self._captured, [], False
         return [Change("closed", tuple(captured))]
 
 

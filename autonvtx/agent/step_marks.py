@@ -38,7 +38,9 @@ class MarkProbe:
         self._readers = [path and arguments.reader(path, function) for path in self._paths]
         self._has_owner = bool(mark.finished and parse_path(mark.finished).lookups)
         self._whole_step = (mark.on_call, mark.on_return) == ("begin", "end") and not mark.finished
+        # Most marks of a plain torch job only count calls, and have a short way.
         self._only_begins = mark.on_call == "begin" and not (self._has_counter or self._whole_step)
+        self._only_advances = mark.on_return == "next" and not self._has_counter
         self._one_call = threading.Lock()
         # A step has the number that its counter shows when it is done, but must be named as it
         # begins. So we add what the last call added; for the first, the code gives a hint.
@@ -65,9 +67,14 @@ class MarkProbe:
         return args, kwargs, reading
 
     def _leave(self, call: Call | None) -> None:
-        if call and self._mark.on_return:
+        if call and self._only_advances and self._counter.is_counting_calls(self._source):
+            try:
+                self._counter.advance()
+            except Exception as error:
+                self._journal.error("counting steps", error)
+        elif call and self._mark.on_return:
             args, kwargs, before = call
-            reading = self._read(args, kwargs) if self._has_counter else UNKNOWN
+            reading = self._read(args, kwargs)
             if before.number is not None and reading.number is not None:
                 self._drift = reading.number - before.number
             self._act(self._mark.on_return, reading, args, kwargs)
@@ -97,7 +104,7 @@ class MarkProbe:
             elif action == "fail":
                 counter.end(finished=False)
             elif action in ("end", "next") and counter.end(reading) and action == "next":
-                counter.begin(reading if reading.number is None else reading._replace(number=None))
+                counter.begin(reading._replace(number=None) if self._has_counter else UNKNOWN)
             self._on_action()
         except Exception as error:
             self._journal.error("counting steps", error)

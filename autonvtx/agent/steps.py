@@ -71,8 +71,8 @@ class StepCounter:
         return self.source is not None and self.source.priority > source.priority
 
     def is_counting_calls(self, source: StepSource) -> bool:
-        """Whether `begin()` would do nothing, as `source` is in a step that no counter named."""
-        in_step = self.step is not None and self.armed is None
+        """Whether `source` is in a step that no counter named. `begin()` would do nothing."""
+        in_step = self.step is not None and self.armed is None and not self.retired
         return in_step and source is self.source and self._at_begin is UNKNOWN
 
     def go_on_from(self, finished: int) -> None:
@@ -122,6 +122,18 @@ class StepCounter:
             for listener in reversed(self.listeners):
                 listener.step_ends(step, finished)
             return True
+
+    def advance(self) -> None:
+        """`end()` and `begin()` in fewer calls, for a source that `is_counting_calls`."""
+        with self._lock:
+            if step := self.step:
+                self.step, self._last = None, step.number
+                self.executed += 1
+                for listener in self.listeners[::-1]:
+                    listener.step_ends(step, True)
+                self.step = step = Step(step.number + 1, self.executed + 1)
+                for listener in self.listeners:
+                    listener.step_begins(step)
 
     def abandon(self) -> None:
         with self._lock:

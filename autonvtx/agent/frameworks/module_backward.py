@@ -40,8 +40,9 @@ class BackwardRanges:
         self._backward_id = torch._C._current_graph_task_id
         self._in_backward: dict[int, list[tuple[Call, Any, Any]]] = {}
 
-    def node_runs(self, call: Call | None, number: int, gradient: object) -> None:
+    def node_runs(self, node: tuple[Call | None, int], gradient: object) -> None:
         try:
+            call, number = node
             backward = self._backward_id()
             if (running := self._in_backward.get(backward)) is None:
                 running = self._in_backward[backward] = []

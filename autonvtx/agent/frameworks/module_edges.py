@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 _MOST_VALUES = 16  # looked at in one container of inputs or outputs
@@ -11,9 +11,9 @@ _MOST_LEVELS = 3
 
 
 class Edges:
-    """A node is hooked once. Before it runs, `node_runs` gets its owner, number and gradient."""
+    """A node is hooked once. Before it runs, `node_runs` gets `(owner, number), gradient`."""
 
-    def __init__(self, torch: Any, node_runs: Callable[[Any, int, Any], None]) -> None:
+    def __init__(self, torch: Any, node_runs: Callable[[tuple[Any, int], Any], None]) -> None:
         self._torch, self._tensor, self._node_runs = torch, torch.Tensor, node_runs
         self._is_watched = torch.overrides.has_torch_function_unary
         self.hooked: set[int] = set()  # sequence numbers, within one call of a model
@@ -22,13 +22,13 @@ class Edges:
             self._carrier = torch.frombuffer(bytearray(1), dtype=torch.uint8)
 
     def hook(self, values: tuple[Any, ...], owner: object, levels: int = _MOST_LEVELS) -> None:
-        for value in values[:_MOST_VALUES]:
+        for value in values:
             kind = type(value)
             if kind is not self._tensor and not issubclass(kind, self._tensor):
                 if levels and issubclass(kind, (tuple, list)):
-                    self.hook(tuple(value), owner, levels - 1)
+                    self.hook(tuple(value)[:_MOST_VALUES], owner, levels - 1)
                 elif levels and issubclass(kind, dict):
-                    self.hook(tuple(dict.values(value)), owner, levels - 1)
+                    self.hook(tuple(dict.values(value))[:_MOST_VALUES], owner, levels - 1)
             elif self._is_watched(value):  # A tensor subclass or a mode must not notice.
                 with self._torch._C.DisableTorchFunction():
                     self.hook((value,), owner)
@@ -38,5 +38,5 @@ class Edges:
                 self.hooked.add(number)
                 # As in `Tensor.register_hook`, but through a tensor of ours and with no handle to
                 # make: a third of the cost of `node.register_prehook`.
-                self._carrier._backward_hooks = {0: partial(self._node_runs, owner, number)}
+                self._carrier._backward_hooks = {0: MethodType(self._node_runs, (owner, number))}
                 node._register_hook_dict(self._carrier)
