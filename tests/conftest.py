@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from autonvtx.agent.tools.recorder.cursor import COMPILED
 from tests.support import needs
 from tests.support.jobs import Job
 from tests.support.nsight import Nsys
@@ -34,6 +35,16 @@ def job(tmp_path):
     job = Job(tmp_path)
     yield job
     job.close()
+
+
+@pytest.fixture(params=["compiled", "python"])
+def either_cursor(request, job):
+    """The variables for a job that records through this cursor."""
+    if request.param == "compiled":
+        needs.need_modules(COMPILED)
+        return {}
+    hiding = job.write("site/sitecustomize.py", f"import sys; sys.modules[{COMPILED!r}] = None")
+    return {"PYTHONPATH": hiding.parent}
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autonvtx import __version__, locations, nsys_command, variables
+from autonvtx.agent.tools.recorder.cursor import Cursor, fastest_cursor
 from autonvtx.launch.environment import is_disabled, job_environment
 from autonvtx.launch.under_nsys import has_nvtx_domains
 from autonvtx.nsys_program import find_nsys
@@ -38,6 +39,7 @@ def checks() -> Iterator[Check]:
     yield from _hooks()
     yield from _variables()
     yield from _libraries()
+    yield _recorder()
     yield from _profiler()
     yield from _driver_and_torch()
     found = [f"{name} {version}" for name in _FRAMEWORKS if (version := _version(name))]
@@ -84,6 +86,12 @@ def _libraries() -> Iterator[Check]:
     else:
         state = f"{version} has no domains" if version else "not installed"
         yield Check("nvtx", f"{state}; ranges go through torch.cuda.nvtx", "pip install -U nvtx")
+
+
+def _recorder() -> Check:
+    if fastest_cursor() is Cursor:
+        return Check("recorder", "pure Python; installed with a C compiler at hand, it costs less")
+    return Check("recorder", "compiled")
 
 
 def _profiler() -> Iterator[Check]:

@@ -16,6 +16,8 @@ from tests.support.jobs import AUTONVTX, PYTHON, REPOSITORY, names_in, steps_in
 from tests.support.programs import both_ways, instrumented
 
 RULES = "rules: [{target: __main__:work, payload: n}]\nstep: __main__:step"
+# A range with a payload takes another way into the file than a plain one does.
+BOTH_KINDS = "rules: [{target: __main__:work, payload: n}, __main__:plain]\nstep: __main__:step"
 LOOP = """
     import sys
     def work(n): pass
@@ -29,13 +31,14 @@ LOOP = """
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_after_sigkill_every_finished_range_is_there(job, seed):
-    job.write("app.yaml", RULES)
+def test_after_sigkill_every_finished_range_is_there(job, either_cursor, seed):
+    job.write("app.yaml", BOTH_KINDS)
     job.write(
         "train.py",
         """
         import itertools, mmap, os
-        def work(n): pass
+        def plain(): pass
+        def work(n): plain()
         def step(numbers):
             for n in itertools.islice(numbers, 50):
                 work(n)
@@ -49,9 +52,8 @@ def test_after_sigkill_every_finished_range_is_there(job, seed):
         """,
     )
     (job.folder / "done").write_bytes(bytes(8))
-    process = job.start(
-        PYTHON, "train.py", env={"AUTONVTX_RULES": "app.yaml", "AUTONVTX_OUT": "run"}
-    )
+    flags = "--rules", "app.yaml", "--out", "run"
+    process = job.start(*AUTONVTX, "run", *flags, "--", PYTHON, "train.py", env=either_cursor)
     pid = int(process.stdout.readline())
     time.sleep(random.Random(seed).uniform(0, 0.08))
     os.kill(pid, signal.SIGKILL)
@@ -59,6 +61,9 @@ def test_after_sigkill_every_finished_range_is_there(job, seed):
     done = int.from_bytes((job.folder / "done").read_bytes(), "little")
     payloads = [r.payload for r in job.ranges() if r.name == "work"]
     assert payloads in (list(range(1, done + 1)), list(range(1, done + 2)))
+    assert names_in(job.ranges())["plain"] in (done, done + 1)
+    (log,) = read_run(job.out).processes
+    assert log.progress.last in (done // 50, (done - 1) // 50)
     assert job.autonvtx("report", "run").stdout
 
 
@@ -107,7 +112,8 @@ def test_where_mapping_is_unsafe_records_are_written_one_by_one(job):
     run = f"{PYTHON} -m autonvtx run --rules app.yaml --out disk/run -- {PYTHON} train.py 3 ''"
     in_private_mounts(job, "mount -t ramfs none disk", ["sh", "-c", f"{run}; cp -r disk/run ."])
     assert names_in(job.ranges()) == {"work": 300}
-    assert read_run(job.out).processes[0].ranges_path.stat().st_size == 303 * 40
+    (log,) = read_run(job.out).processes
+    assert log.ranges_path.stat().st_size == 303 * 40 and log.progress.last == 3
 
 
 def test_the_size_cap_is_kept_and_announced(job):
@@ -128,13 +134,14 @@ def test_a_job_that_closes_our_descriptors_keeps_its_own_files(job):
     assert names_in(job.ranges()) == {"work": 5000}
 
 
-def test_32_threads_while_windows_open_and_close(job):
+def test_32_threads_while_windows_open_and_close(job, either_cursor):
     job.write(
         "train.py",
         """
         import sys, threading, time
         sys.setswitchinterval(1e-5)
-        def work(n): return n and work(n - 1)
+        def plain(): pass
+        def work(n): return work(n - 1) if n else plain()
         def step(): time.sleep(0.001)
         stop, errors = threading.Event(), []
         threading.excepthook = errors.append
@@ -151,7 +158,13 @@ def test_32_threads_while_windows_open_and_close(job):
         """,
     )
     windows = list(range(2, 60, 2))
-    both_ways(job, RULES, "train.py", flags=["--steps", ",".join(map(str, windows))])
+    both_ways(
+        job,
+        BOTH_KINDS,
+        "train.py",
+        flags=["--steps", ",".join(map(str, windows))],
+        env=either_cursor,
+    )
     ranges = job.ranges()
     assert steps_in(ranges) == windows
     work = [r for r in ranges if r.name == "work"]
@@ -159,28 +172,32 @@ def test_32_threads_while_windows_open_and_close(job):
     assert all(r.start <= r.end and r.payload in (0, 1, 2) for r in work)
 
 
-def test_no_record_is_lost_between_threads(job):
+def test_no_record_is_lost_between_threads(job, either_cursor):
     job.write(
         "train.py",
         """
         import concurrent.futures, sys
         sys.setswitchinterval(1e-6)
-        def work(n): pass
+        def plain(): pass
+        def work(n): plain()
         with concurrent.futures.ThreadPoolExecutor(32) as pool:
             list(pool.map(lambda n: [work(n) for _ in range(2000)], range(32)))
         """,
     )
-    instrumented(job, RULES, "train.py")
-    assert Counter(r.payload for r in job.ranges()) == dict.fromkeys(range(32), 2000)
+    instrumented(job, BOTH_KINDS, "train.py", env=either_cursor)
+    work, plain = ([r for r in job.ranges() if r.name == name] for name in ("work", "plain"))
+    assert Counter(r.payload for r in work) == dict.fromkeys(range(32), 2000)
+    assert Counter(r.thread for r in plain) == Counter(r.thread for r in work)
 
 
-def test_200_forks_inside_an_open_range_while_another_thread_records(job):
+def test_200_forks_inside_an_open_range_while_another_thread_records(job, either_cursor):
     job.write(
         "train.py",
         """
         import os, threading, warnings
         warnings.simplefilter("ignore")
-        def work(n): return os.fork() if n == -1 else None
+        def plain(): pass
+        def work(n): return os.fork() if n == -1 else (plain(), plain())
         def step():
             for n in range(1, 201):
                 if (child := work(-1)) == 0:
@@ -194,10 +211,13 @@ def test_200_forks_inside_an_open_range_while_another_thread_records(job):
         stop.set(); thread.join(); print(statuses)
         """,
     )
-    both_ways(job, RULES, "train.py", flags=["--steps", "1"])
+    both_ways(job, BOTH_KINDS, "train.py", flags=["--steps", "1"], env=either_cursor)
     ranges = job.ranges()
     (step,) = (r for r in ranges if r.domain == "autonvtx")
-    assert sorted(r.payload for r in ranges if r.pid != step.pid) == list(range(1, 201))
+    in_children = [r for r in ranges if r.pid != step.pid]
+    assert sorted(r.payload for r in in_children if r.name == "work") == list(range(1, 201))
+    assert names_in(in_children)["plain"] == 400
+    assert all(r.thread == r.pid for r in in_children)
     assert sum(r.payload == -1 for r in ranges) == 200
     assert [event["state"] for event in job.events("window")] == ["opened", "closed"]
 

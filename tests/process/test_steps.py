@@ -141,3 +141,20 @@ def test_calls_that_overlap_are_one_step_and_reported(job):
     result = instrumented(job, "step: __main__:step", "train.py")
     assert steps_in(job.ranges()) == [1, 2] and job.ranges()[0].seconds > 0.029
     assert "overlapped" in result.stderr
+
+
+@pytest.mark.parametrize("flags", [["--ranks", "5"], ["--steps", "3"]])
+def test_a_rank_that_appears_between_steps_is_known_at_the_next(job, flags):
+    job.write(
+        "train.py",
+        """
+        import os
+        def step(): pass
+        step(); step()
+        os.environ["RANK"] = "5"
+        step()
+        os._exit(0)
+        """,
+    )
+    instrumented(job, "step: __main__:step", "train.py", flags=flags)
+    assert [(r.payload, r.rank) for r in job.ranges()] == [(3, 5)]

@@ -1,0 +1,105 @@
+"""The hooks behind `--modules`: what the job must not notice, and where backward ranges end."""
+
+import itertools
+
+import pytest
+
+from tests.support.jobs import Job, names_in
+from tests.support.programs import both_ways
+
+pytestmark = pytest.mark.torch
+
+# Each case's model has a class of its own, which names its ranges.
+PROGRAM = """
+    import gc, threading, weakref, torch
+    from torch import nn
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    def model(name, forward, **children):
+        module = type(name, (nn.Module,), {"forward": forward})()
+        for child in children.items(): module.add_module(*child)
+        return module
+
+    torch.manual_seed(0)
+    x, seen = torch.ones(2, requires_grad=True), []
+
+    class Functions(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **kwargs or {})
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return function(*args, **kwargs or {})
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+    with Functions(), Operators():
+        model("InModes", lambda self, x: x * 2)(x).sum().backward()
+    model("Subclass", lambda self, x: x * 2)(x.as_subclass(Watched)).sum().backward()
+    print(seen, x.grad, torch.utils.hooks.RemovableHandle.next_id)
+
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.set_materialize_grads(False)
+            return x * 2, x * 3
+        @staticmethod
+        def backward(context, first, second):
+            print(first, second)
+            return second
+    model("FirstUnused", lambda self, x: Pair.apply(x))(x)[1].sum().backward()
+
+    output = model("OwnHook", lambda self, x: x * 2)(x)
+    output.register_hook(lambda gradient: gradient * 5)
+    print(len(output._backward_hooks), torch.autograd.grad(output.sum(), x))
+
+    gc.disable()
+    saved = x.exp()
+    alive = weakref.ref(saved)
+    model("Dropped", lambda self, x: x.sin())(saved)
+    del saved
+    print(alive())
+
+    def infer(hidden):
+        with torch.inference_mode():
+            print(model("Inferring", lambda self, x: self.a(x), a=nn.Tanh())(hidden))
+    thread = threading.Thread(target=infer, args=(x * 2,)); thread.start(); thread.join()
+
+    class Between(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x): return x.clone()
+        @staticmethod
+        def backward(context, gradient): return between(gradient)
+    def between(gradient): return gradient
+    def forward(self, x): return self.last(self.middle(Between.apply(self.first(x))))
+    layers = {name: nn.Tanh() for name in ("first", "middle", "last")}
+    model("Gaps", forward, **layers)(x).sum().backward()
+"""
+
+
+@pytest.fixture(scope="module")
+def ranges(tmp_path_factory):
+    job = Job(tmp_path_factory.mktemp("hooks"))
+    job.write("train.py", PROGRAM)
+    both_ways(job, "rules: [__main__:between]", "train.py", flags=["--modules"])
+    return job.ranges()
+
+
+def test_the_job_sees_no_difference_and_each_backward_has_its_range(ranges):
+    names = names_in(ranges, "modules")
+    for name in ("InModes", "Subclass", "FirstUnused", "OwnHook"):
+        assert names[name] == names[f"{name} (backward)"] == 1
+    for name in ("Dropped", "Inferring"):
+        assert (names[name], names[f"{name} (backward)"]) == (1, 0)
+
+
+def test_an_operation_between_two_modules_belongs_to_their_parent(ranges):
+    named = {r.name: r for r in ranges}
+    order = [
+        named[n] for n in ("last (backward)", "middle (backward)", "between", "first (backward)")
+    ]
+    assert all(earlier.end <= later.start for earlier, later in itertools.pairwise(order))
+    assert all(named["Gaps (backward)"].contains(each) for each in order)
