@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sysconfig
 import tempfile
@@ -18,22 +19,24 @@ LIBRARY = SOURCE.with_name(SOURCE.stem + sysconfig.get_config_var("EXT_SUFFIX"))
 class CompileCursor(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self._scratch = tempfile.TemporaryDirectory()
-        built = Path(self._scratch.name, LIBRARY.name)
+        try:
+            library = self._compile(Path(self._scratch.name, LIBRARY.name))
+            if version == "editable":
+                in_checkout = Path(self.root, LIBRARY)
+                in_checkout.unlink(missing_ok=True)  # Overwriting would crash a job that uses it.
+                shutil.copy(library, in_checkout)
+            else:
+                build_data["force_include"][str(library)] = str(LIBRARY)
+                build_data.update(pure_python=False, infer_tag=True)
+        except (OSError, ValueError, subprocess.CalledProcessError) as error:
+            self.app.display_warning(f"autonvtx's recorder will run in pure Python: {error}")
+
+    def _compile(self, output: Path) -> Path:
         compiler = shlex.split(os.environ.get("CC") or "cc")
         headers = {f"-I{sysconfig.get_path(name)}" for name in ("include", "platinclude")}
-        command = [*compiler, "-O2", "-shared", "-fPIC", *headers, str(SOURCE), "-o", str(built)]
-        try:
-            subprocess.run(command, cwd=self.root, check=True)
-        except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"autonvtx's recorder will run in pure Python: {error}")
-            return
-        if version == "editable":
-            in_checkout = Path(self.root, LIBRARY)
-            in_checkout.unlink(missing_ok=True)  # Overwriting would crash a job that has it loaded.
-            in_checkout.write_bytes(built.read_bytes())
-        else:
-            build_data["force_include"][str(built)] = str(LIBRARY)
-            build_data.update(pure_python=False, infer_tag=True)
+        command = [*compiler, "-O2", "-shared", "-fPIC", *headers, str(SOURCE), "-o", str(output)]
+        subprocess.run(command, cwd=self.root, check=True)
+        return output.resolve(strict=True)
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()

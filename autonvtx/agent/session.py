@@ -109,6 +109,7 @@ class Session:
 
     def _stop_following(self) -> None:
         self._follower = self._leader = self.identity.follows = None
+        self.identity.refresh()
         self.board.unwatch(self._follow)
         self.tool.follow_step(layout.NO_STEP)
         schedule = self.capture.schedule

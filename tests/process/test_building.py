@@ -9,11 +9,9 @@ from tests.support.jobs import PYTHON, REPOSITORY, names_in
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("compiler", "recorder"),
-    [("", "compiled"), ("false", "pure Python"), ("absent", "pure Python")],
-)
-def test_a_wheel_records_with_whatever_could_be_built(job, compiler, recorder):
+@pytest.mark.parametrize("compiler", ["", "false", "true", "absent", "cc '"])
+def test_a_wheel_records_with_whatever_could_be_built(job, compiler):
+    recorder = "pure Python" if compiler else "compiled"
     job.python("-m", "pip", "wheel", "--no-deps", "-w", "dist", REPOSITORY, env={"CC": compiler})
     (wheel,) = (job.folder / "dist").glob("*.whl")
     assert wheel.name.endswith("py3-none-any.whl") == (recorder == "pure Python")

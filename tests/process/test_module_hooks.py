@@ -74,9 +74,20 @@ PROGRAM = """
         @staticmethod
         def backward(context, gradient): return between(gradient)
     def between(gradient): return gradient
-    def forward(self, x): return self.last(self.middle(Between.apply(self.first(x))))
-    layers = {name: nn.Tanh() for name in ("first", "middle", "last")}
+    def forward(self, x):
+        hidden = Between.apply(self.first(x))
+        self.unused(x)
+        return self.last(self.middle(hidden))
+    layers = {name: nn.Tanh() for name in ("first", "unused", "middle", "last")}
     model("Gaps", forward, **layers)(x).sum().backward()
+
+    from torch._dynamo import compiled_autograd
+    halves = model("Halves", lambda self, x: x.chunk(2))
+    loss = halves(x)[1].sum()
+    with compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+        halves(x)[1].sum().backward()
+    print(x.grad)
 """
 
 
@@ -92,8 +103,8 @@ def test_the_job_sees_no_difference_and_each_backward_has_its_range(ranges):
     names = names_in(ranges, "modules")
     for name in ("InModes", "Subclass", "FirstUnused", "OwnHook"):
         assert names[name] == names[f"{name} (backward)"] == 1
-    for name in ("Dropped", "Inferring"):
-        assert (names[name], names[f"{name} (backward)"]) == (1, 0)
+    for name in ("Dropped", "Inferring", "unused", "Halves"):
+        assert names[name] and not names[f"{name} (backward)"]
 
 
 def test_an_operation_between_two_modules_belongs_to_their_parent(ranges):

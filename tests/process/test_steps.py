@@ -2,6 +2,7 @@
 
 import pytest
 
+from autonvtx.run_folder.reader import read_run
 from tests.support.jobs import names_in, steps_in
 from tests.support.programs import instrumented
 
@@ -158,3 +159,21 @@ def test_a_rank_that_appears_between_steps_is_known_at_the_next(job, flags):
     )
     instrumented(job, "step: __main__:step", "train.py", flags=flags)
     assert [(r.payload, r.rank) for r in job.ranges()] == [(3, 5)]
+
+
+def test_a_forked_child_with_steps_of_its_own_is_no_helper_however_it_ends(job):
+    job.write(
+        "train.py",
+        """
+        import os
+        def work(): pass
+        def step(): pass
+        step()
+        if os.fork() == 0:
+            work(); step(); step()
+            os._exit(0)
+        os.wait()
+        """,
+    )
+    instrumented(job, "rules: [__main__:work]\nstep: __main__:step", "train.py")
+    assert [log.latest("identity")["follows"] for log in read_run(job.out).processes] == [None] * 2

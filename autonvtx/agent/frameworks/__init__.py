@@ -6,6 +6,7 @@ ADAPTERS = {
     "ray._version": f"{__name__}.ray.adapters:process_starts",
     "ray.util.collective.collective": f"{__name__}.ray.adapters:ask_collective_for_rank",
     "torch._dynamo": f"{__name__}.pytorch:keep_out_of_dynamo",
+    "torch._dynamo.compiled_autograd": f"{__name__}.pytorch:keep_out_of_compiled_autograd",
     "torch.distributed.distributed_c10d": f"{__name__}.pytorch:ask_process_group_for_rank",
     "torch.nn.modules.module": f"{__name__}.pytorch:name_modules",
     "torch.optim.optimizer": f"{__name__}.pytorch:reach_existing_optimizers",

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 _MOST_VALUES = 16  # looked at in one container of inputs or outputs
 _MOST_LEVELS = 3
+# The latest nodes' tables of hooks. They keep nothing of the job's alive.
+_tables: deque[dict[int, Any]] = deque(maxlen=4096)
+
+
+def withdraw_hooks() -> None:
+    while _tables:
+        _tables.pop().clear()
 
 
 class Edges:
@@ -38,5 +46,7 @@ class Edges:
                 self.hooked.add(number)
                 # As in `Tensor.register_hook`, but through a tensor of ours and with no handle to
                 # make: a third of the cost of `node.register_prehook`.
-                self._carrier._backward_hooks = {0: MethodType(self._node_runs, (owner, number))}
+                table = {0: MethodType(self._node_runs, (owner, number))}
+                _tables.append(table)
+                self._carrier._backward_hooks = table
                 node._register_hook_dict(self._carrier)

@@ -21,11 +21,18 @@ from autonvtx.agent.tools.base import Label, Pair
 
 DOMAIN = "modules"
 _FORWARD_COLOR, _BACKWARD_COLOR = 0x4E79A7, 0xF28E2B
+_DYNAMO_MODULES = "torch._dynamo.config", "torch._dynamo.compiled_autograd"
 
 
 class _Thread(threading.local):
     call: Call | None = None
     edges: Edges | None = None
+
+
+def _compiled_autograd_is_on() -> bool:
+    config, compiler = map(sys.modules.get, _DYNAMO_MODULES)
+    asked = getattr(config, "compiled_autograd", False)
+    return bool(asked or getattr(compiler, "compiled_autograd_enabled", False))
 
 
 class ModuleRanges:
@@ -53,8 +60,7 @@ class ModuleRanges:
             call.first = call.past = self._next_number()
             call.parent = parent = self._thread.call
             call.edges = edges = parent.edges if parent else self._model_called()
-            # The node made last runs right after this module's, so its hook would do as well.
-            if parent and edges and call.first - 1 not in edges.hooked:
+            if parent and edges:
                 edges.hook(args[1:], parent)
             begin, call.end = place.forward or self._forward_pair(place)
             call.token = begin()
@@ -81,8 +87,7 @@ class ModuleRanges:
 
     def _model_called(self) -> Edges | None:
         self._backward.end_failed_passes()
-        dynamo = sys.modules.get("torch._dynamo.config")
-        if self._torch.compiler.is_compiling() or getattr(dynamo, "compiled_autograd", False):
+        if self._torch.compiler.is_compiling() or _compiled_autograd_is_on():
             return None  # A tracer would take our hooks into its graph.
         if (edges := self._thread.edges) is None:
             edges = self._thread.edges = Edges(self._torch, self._backward.node_runs)

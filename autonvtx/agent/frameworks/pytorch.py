@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from autonvtx.agent import aliases
 from autonvtx.agent.introspection import subclasses_of
 from autonvtx.agent.patcher import site_of
+from autonvtx.agent.probes import Probe
 from autonvtx.agent.sites import Binding, Site
 from autonvtx.agent.steps import UNKNOWN
 from autonvtx.agent.targets import Found
 
 if TYPE_CHECKING:
-    from autonvtx.agent.probes import Probe
     from autonvtx.agent.runtime import Agent
     from autonvtx.agent.session import Session
 
@@ -38,6 +38,16 @@ def name_modules(agent: Agent, module: Any) -> None:
     binding = Binding(None, "", DOMAIN, make_probe=make_probe)
     agent.patcher.patch(found, binding, "observed", aliases.Swaps())
     site: Any = site_of(module.Module._call_impl)
+
+
+def keep_out_of_compiled_autograd(agent: Agent, module: Any) -> None:
+    """It may be switched on between a forward and its backward, and can fail on a hooked node."""
+    if agent.plan.settings.modules and hasattr(module, "_enable"):
+        from autonvtx.agent.frameworks.module_edges import withdraw_hooks
+
+        found = Found(module, "_enable", module._enable, "_enable")
+        binding = Binding(None, "", "_enable", make_probe=lambda _: Probe(withdraw_hooks, bool))
+        agent.patcher.patch(found, binding, "observed", aliases.Swaps())
 
 
 def reach_existing_optimizers(agent: Agent, module: Any) -> None:
