@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from autonvtx.agent.frameworks.module_edges import Edges
+from autonvtx.agent.frameworks.module_edges import Edges, forget_hooks
 from autonvtx.agent.frameworks.module_paths import Place
 from autonvtx.agent.session import Session
 from autonvtx.agent.tools.base import Pair
@@ -77,3 +77,4 @@ class BackwardRanges:
     def _backward_ends(self, backward: int) -> None:
         for _, end, token in reversed(self._in_backward.pop(backward, [])):
             end(token)
+        forget_hooks()

@@ -9,13 +9,18 @@ from typing import Any
 
 _MOST_VALUES = 16  # looked at in one container of inputs or outputs
 _MOST_LEVELS = 3
-# The latest nodes' tables of hooks. They keep nothing of the job's alive.
+# The tables of the hooks made since the last backward. They keep nothing of the job's alive.
 _tables: deque[dict[int, Any]] = deque(maxlen=4096)
 
 
 def withdraw_hooks() -> None:
     while _tables:
         _tables.pop().clear()
+
+
+def forget_hooks() -> None:
+    """Or what they hold would pile up, and set off the garbage collector."""
+    _tables.clear()
 
 
 class Edges:
