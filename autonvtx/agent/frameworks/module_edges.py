@@ -14,8 +14,8 @@ _tables: deque[dict[int, Any]] = deque(maxlen=4096)
 
 
 def withdraw_hooks() -> None:
-    while _tables:
-        _tables.pop().clear()
+    for table in _tables.copy():  # Another thread may change it.
+        table.clear()
 
 
 def forget_hooks() -> None:
