@@ -94,7 +94,7 @@ class Capture:
             self._finished += 1
             self._finished_inside += 1
         self._current, self._current_start = NO_STEP, 0
-        if self.schedule and self.schedule.is_open and counts:
+        if self.schedule and self.schedule.captured and counts:
             self._apply(self.schedule.step_ends(step), step.number)
         self._publish()
 

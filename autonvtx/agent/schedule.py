@@ -27,8 +27,11 @@ class Schedule:
     def __init__(self, windows: Iterable[Window]) -> None:
         self.pending = list(windows)
         self._active: list[Window] = []
-        self._captured: list[Window] = []  # all that share the open capture
-        self.is_open = False
+        self.captured: list[Window] = []  # all that share the open capture
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.captured)
 
     @property
     def active(self) -> tuple[Window, ...]:
@@ -40,7 +43,7 @@ class Schedule:
 
     def step_begins(self, step: Step) -> list[Change]:
         changes = []
-        if self.is_open:
+        if self.captured:
             self._active = [window for window in self._active if _holds(window, step)]
             changes = self._close_if_done()
         due = []
@@ -55,11 +58,10 @@ class Schedule:
         if past:
             changes.append(Change("past", past))
         if opening := [window for window in due if window not in past]:
-            if not self.is_open:
-                self.is_open = True
+            if not self.captured:
                 changes.append(Change("opened", tuple(opening)))
             self._active += opening
-            self._captured += opening
+            self.captured += opening
         return changes
 
     def step_ends(self, step: Step) -> list[Change]:
@@ -71,9 +73,9 @@ class Schedule:
         return self._close_if_done()
 
     def _close_if_done(self) -> list[Change]:
-        if self._active or not self.is_open:
+        if self._active or not self.captured:
             return []
-        captured, self._captured, self.is_open = self._captured, [], False
+        captured, self.captured = self.captured, []
         return [Change("closed", tuple(captured))]
 
 

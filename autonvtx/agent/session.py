@@ -10,7 +10,7 @@ from autonvtx.agent.probe_maker import ProbeMaker
 from autonvtx.agent.sites import Site, Switchboard
 from autonvtx.agent.steps import StepCounter
 from autonvtx.agent.tools.choice import attached_profiler, make_tool, tool_name
-from autonvtx.plan import USER_STEP_PRIORITY, Plan, StepSource
+from autonvtx.plan import USER_STEP_PRIORITY, Plan
 from autonvtx.run_folder import layout
 
 _PHASES_THAT_BEGIN_A_STEP = ("data", "forward")
@@ -40,7 +40,6 @@ class Session:
         users = [source for source in plan.step_sources if source.priority >= USER_STEP_PRIORITY]
         source = forked_from.counter.source if forked_from else next(iter(users), None)
         self.counter: StepCounter = StepCounter(source, [self.capture])
-        self._logged_source: StepSource | None = None
         self._follower: Follower | None = None
         self._leader = forked_from.as_leader() if forked_from else None
         board.reset(ProbeMaker(self))
@@ -58,15 +57,14 @@ class Session:
     def steps_changed(self) -> None:
         """Call after using `counter`: this process now has steps of its own."""
         counter = self.counter
-        if counter.step and self.board.watchers:
+        if counter.step:
             self.board.unwatch(self._first_call)
             self.board.unwatch(self._check_rank)
         if self._follower:
             self._stop_following()
         if counter.armed:
             self.board.watch(self._begin_if_armed)
-        if counter.step and counter.source and counter.source is not self._logged_source:
-            self._logged_source = counter.source
+        if counter.step and counter.source:
             self.journal.event_once("source", name=counter.source.name)
 
     def close(self) -> None:
