@@ -21,6 +21,7 @@ from autonvtx.agent.introspection import (
 )
 from autonvtx.agent.probes import Args, Kwargs
 from autonvtx.agent.sites import Binding, Site, Switchboard
+from autonvtx.agent.sleeper import Sleeper
 from autonvtx.agent.targets import Found
 from autonvtx.plan import Plan
 
@@ -68,6 +69,17 @@ class Patcher:
         for owner in owners if undone.pairs else ():
             aliases.rebind_names(owner, undone)
         aliases.rebind_imported_names(not_functions)
+
+    def let_sleep(self, cls: type, name: str) -> None:
+        """If that method is patched, it runs unwrapped while it has no probe."""
+        site = site_of(wrapper := vars(cls).get(name))
+        if not site or site.shape != "plain" or type(site.function) is not FunctionType:
+            return
+        if wrapper not in self._in_place:
+            (undone := Swaps()).add(wrapper, original := site.function)
+            self.move_into(original, wrapper)
+            self._put_back(undone)
+        site.sleeper = site.sleeper or Sleeper(vars(cls)[name])
 
     def move_into(self, original: FunctionType, wrapper: FunctionType) -> None:
         """Makes `original` itself do what `wrapper` does."""

@@ -16,6 +16,7 @@ from autonvtx.agent.boot import REVIVER
 from autonvtx.agent.probes import Args, Kwargs, Probe
 
 if TYPE_CHECKING:
+    from autonvtx.agent.sleeper import Sleeper
     from autonvtx.agent.tally import Tally
 
 Watcher = Callable[["Site"], None]
@@ -57,6 +58,7 @@ class Site:
         "probe",
         "ranged",
         "shape",
+        "sleeper",
         "tally",
     )
     reads_arguments, is_nested = True, None
@@ -70,6 +72,7 @@ class Site:
         self.compiling = board.compiling
         # Takes over a call's result when the time is spent later, as in a generator.
         self.adopt: Callable[[Any, Args, Kwargs], Any] | None = None
+        self.sleeper: Sleeper | None = None
         self.forget()
         board.add(self)
 
@@ -81,7 +84,7 @@ class Site:
         self.ranged: list[Probe | None] = []  # the range's probe, once it is made
         self.idle = False
         self.tally: Tally | None = None  # the short way, if its one mark has one
-        self.probe: Any = self if self.board.maker else None
+        self._set_probe(self if self.board.maker else None)
 
     def choose_probe(self) -> None:
         board = self.board
@@ -89,12 +92,17 @@ class Site:
         while emitting is not board.emitting:  # Another thread may flip the gate meanwhile.
             emitting = board.emitting
             if not (self.idle or self.tally) or board.watchers or (emitting and not self.ranged):
-                self.probe = self if board.maker else None
+                self._set_probe(self if board.maker else None)
             elif tally := self.tally:
                 tally.ranged = self.ranged[0] if emitting else None
-                self.probe = tally
+                self._set_probe(tally)
             else:
-                self.probe = self.ranged[0] if emitting else None
+                self._set_probe(self.ranged[0] if emitting else None)
+
+    def _set_probe(self, probe: Any) -> None:
+        self.probe = probe
+        if self.sleeper:  # Once a compiler has seen the code, changing it would recompile.
+            self.sleeper.set_awake(probe is not None or self.compiling is not bool)
 
     def enter(self, args: Args, kwargs: Kwargs) -> list[tuple[Probe, Any]]:
         entered: list[tuple[Probe, Any]] = []
@@ -205,15 +213,20 @@ class Switchboard:
         if watcher in self.watchers:
             self.watchers = tuple(each for each in self.watchers if each != watcher)
 
-    def set_compiler(
-        self, compiling: Callable[[], bool], exempt: Callable[[CodeType], None]
-    ) -> None:
-        """A wrapper that a compiler inlines is silent. One that it meets as a frame just runs."""
-        self.compiling, self.exempt = compiling, exempt
+    def compiler_loaded(self, exempt: Callable[[CodeType], None]) -> None:
+        """A wrapper that the compiler meets as a frame just runs."""
+        self.exempt = exempt
         for site in self.sites():
-            site.compiling = compiling
             if site.code:
                 exempt(site.code)
+
+    def compiler_used(self, compiling: Callable[[], bool]) -> None:
+        """A wrapper that it inlines is silent."""
+        if compiling is not self.compiling:
+            self.compiling = compiling
+            for site in self.sites():
+                site.compiling = compiling
+                site.choose_probe()
 
     def reset(self, maker: Maker | None) -> None:
         self.maker, self.emitting, self.watchers = maker, False, ()

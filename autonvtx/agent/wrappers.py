@@ -125,6 +125,12 @@ def wrap_in_place(function: FunctionType, site: Any) -> None:
     function.__code__ = code.replace(co_names=names)
 
 
+def sleeping_code(wrapper: FunctionType) -> CodeType:
+    """The target's own code, with one unused name more, by which its site can still be found."""
+    code: CodeType = site_in(wrapper).function.__code__
+    return code.replace(co_names=(*code.co_names, _global_site_name(wrapper)))
+
+
 def unwrap_in_place(function: FunctionType) -> None:
     if name := _global_site_name(function):
         function.__code__ = function.__globals__[name].function.__code__
@@ -142,8 +148,8 @@ def site_in(function: object) -> Any:
 
 
 def _global_site_name(function: FunctionType) -> str:
-    first = function.__code__.co_names[:1]
-    return first[0] if first and first[0].startswith(_GLOBAL_SITE) else ""
+    names = function.__code__.co_names
+    return next((name for name in names[:1] + names[-1:] if name.startswith(_GLOBAL_SITE)), "")
 
 
 def _model_of_cached(cached: Any) -> FunctionType:

@@ -8,7 +8,7 @@ ADAPTERS = {
     "torch._dynamo": f"{__name__}.pytorch:keep_out_of_dynamo",
     "torch._dynamo.compiled_autograd": f"{__name__}.pytorch:keep_out_of_compiled_autograd",
     "torch.distributed.distributed_c10d": f"{__name__}.pytorch:ask_process_group_for_rank",
-    "torch.nn.modules.module": f"{__name__}.pytorch:name_modules",
+    "torch.nn.modules.module": f"{__name__}.pytorch:follow_modules",
     "torch.optim.optimizer": f"{__name__}.pytorch:reach_existing_optimizers",
     "verl.single_controller.ray.base": f"{__name__}.verl:name_group_calls",
     "verl.utils.profiler.profile": f"{__name__}.verl:give_way_to_profiler",

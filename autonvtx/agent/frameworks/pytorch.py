@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -22,9 +24,14 @@ def ask_process_group_for_rank(agent: Agent, c10d: Any) -> None:
     agent.rank_finders.append(lambda: c10d.get_rank() if c10d.is_initialized() else None)
 
 
-def name_modules(agent: Agent, module: Any) -> None:
-    if not agent.plan.settings.modules:
-        return
+def follow_modules(agent: Agent, module: Any) -> None:
+    if agent.plan.settings.modules:
+        _name_modules(agent, module)
+    # A step calls each of the pack's other targets a few times, and this one for every module.
+    agent.patcher.let_sleep(module.Module, "__call__")
+
+
+def _name_modules(agent: Agent, module: Any) -> None:
     from autonvtx.agent.frameworks.modules.ranges import DOMAIN, ModuleRanges
 
     found = Found(module.Module, "__call__", module.Module.__call__, DOMAIN)
@@ -38,15 +45,7 @@ def keep_out_of_compiled_autograd(agent: Agent, module: Any) -> None:
     if agent.plan.settings.modules and hasattr(module, "_enable"):
         from autonvtx.agent.frameworks.modules.passes import withdraw_hooks
 
-        def adopt(manager: Any, args: Args, kwargs: Kwargs) -> Any:
-            withdraw_hooks()
-            return manager
-
-        # Not a probe, as the window may have closed since the forward.
-        found = Found(module, "_enable", module._enable, "_enable")
-        agent.patcher.patch(found, Binding(None, "", "_enable"), "factory", aliases.Swaps())
-        site: Any = site_of(module._enable)
-        site.adopt = adopt
+        _after_each_call(agent, module, "_enable", withdraw_hooks)
 
 
 def reach_existing_optimizers(agent: Agent, module: Any) -> None:
@@ -70,15 +69,34 @@ def reach_existing_optimizers(agent: Agent, module: Any) -> None:
 
 def keep_out_of_dynamo(agent: Agent, dynamo: Any) -> None:
     """After a graph break dynamo looks at every new frame, and would try to compile ours."""
+    agent.board.compiler_loaded(sys.modules["torch._dynamo.eval_frame"].skip_code)
+    # Every optimizer imports dynamo, so wrappers do their part only once it has begun a graph.
     is_compiling = sys.modules["torch.compiler"].is_dynamo_compiling
-    skip_code = sys.modules["torch._dynamo.eval_frame"].skip_code
-    agent.board.set_compiler(is_compiling, skip_code)
+    used = functools.partial(agent.board.compiler_used, is_compiling)
+    graph = getattr(sys.modules.get("torch._dynamo.output_graph"), "OutputGraph", None)
+    if graph and "__init__" in vars(graph):
+        _after_each_call(agent, graph, "__init__", used)
+    else:
+        used()
     sys.modules["torch._dynamo.trace_rules"].add("autonvtx")
     # A method of an object made inside compiled code has no source, and neither has its site.
     builder = sys.modules["torch._dynamo.variables.builder"].SourcelessBuilder
     as_object = dynamo.variables.UserDefinedObjectVariable
     getattr(builder, "_type_handlers", {})[Site] = lambda _, site: as_object(site)
     agent.before_exit.append(lambda: _note_compiled_code(agent))
+
+
+def _after_each_call(agent: Agent, owner: Any, name: str, action: Callable[[], None]) -> None:
+    """Outside windows too, unlike a probe."""
+
+    def adopt(result: Any, args: Args, kwargs: Kwargs) -> Any:
+        action()
+        return result
+
+    found = Found(owner, name, vars(owner)[name], name)
+    agent.patcher.patch(found, Binding(None, "", name), "factory", aliases.Swaps())
+    site: Any = site_of(vars(owner)[name])
+    site.adopt = adopt
 
 
 def _note_compiled_code(agent: Agent) -> None:
