@@ -72,7 +72,7 @@ class Patcher:
 
     def let_sleep(self, cls: type, name: str) -> None:
         """If that method is patched, it runs unwrapped while it has no probe."""
-        site = site_of(wrapper := vars(cls).get(name))
+        site = site_of(wrapper := vars(cls)[name])
         if not site or site.shape != "plain" or type(site.function) is not FunctionType:
             return
         if wrapper not in self._in_place:

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 from threading import get_ident
+from types import MethodType
 from typing import Any
 
 from autonvtx.agent import libraries
@@ -70,6 +71,15 @@ def open_capture_in_child() -> None:
     subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=60, check=True)
 
 
+@functools.cache
+def _calls_of(domain: Any, overlaps: bool) -> Pair:
+    """All of a domain's ranges share them, so that they stay in the processor's caches."""
+    if overlaps:
+        return domain.start_range, domain.end_range
+    # `next(pops, token)` pops and drops the token, with no Python frame as for a lambda.
+    return domain.push_range, MethodType(next, iter(domain.pop_range, object()))
+
+
 class DomainRanges(Tool):
     def __init__(self) -> None:
         self._step: Any = None
@@ -78,15 +88,10 @@ class DomainRanges(Tool):
         domain = load_nvtx().get_domain(label.domain)
         color = _OPAQUE | (_DEFAULT_COLOR if label.color is None else label.color)
         describe = functools.partial(domain.get_event_attributes, label.name, color, label.category)
-        if label.overlaps:
-            begin, end = domain.start_range, domain.end_range
-        else:
-            # `next(pops, token)` pops and drops the token, with no Python frame as for a lambda.
-            pops = iter(domain.pop_range, object())
-            begin, end = domain.push_range, functools.partial(next, pops)
+        begin, end = _calls_of(domain, label.overlaps)
         if label.payload:
             return lambda payload: begin(describe(payload)), end
-        return functools.partial(begin, describe()), end
+        return MethodType(begin, describe()), end  # lighter than a partial
 
     @functools.cached_property
     def _step_pair(self) -> Pair:
