@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Callable
 from threading import get_ident
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from autonvtx.agent import libraries
@@ -72,12 +73,20 @@ def open_capture_in_child() -> None:
 
 
 @functools.cache
-def _calls_of(domain: Any, overlaps: bool) -> Pair:
+def _calls_of(name: str, overlaps: bool) -> Pair:
     """All of a domain's ranges share them, so that they stay in the processor's caches."""
+    domain = load_nvtx().get_domain(name)
     if overlaps:
         return domain.start_range, domain.end_range
     # `next(pops, token)` pops and drops the token, with no Python frame as for a lambda.
     return domain.push_range, MethodType(next, iter(domain.pop_range, object()))
+
+
+def _describer(label: Label) -> Callable[..., Any]:
+    """Makes a range's attributes from its payload. With no profiler attached, they are None."""
+    domain = load_nvtx().get_domain(label.domain)
+    color = _OPAQUE | (_DEFAULT_COLOR if label.color is None else label.color)
+    return functools.partial(domain.get_event_attributes, label.name, color, label.category)
 
 
 class DomainRanges(Tool):
@@ -85,25 +94,25 @@ class DomainRanges(Tool):
         self._step: Any = None
 
     def pair(self, label: Label) -> Pair:
-        domain = load_nvtx().get_domain(label.domain)
-        color = _OPAQUE | (_DEFAULT_COLOR if label.color is None else label.color)
-        describe = functools.partial(domain.get_event_attributes, label.name, color, label.category)
-        begin, end = _calls_of(domain, label.overlaps)
+        describe, (begin, end) = _describer(label), _calls_of(label.domain, label.overlaps)
         if label.payload:
             return lambda payload: begin(describe(payload)), end
-        return MethodType(begin, describe()), end  # lighter than a partial
+        return MethodType(begin, describe() or SimpleNamespace()), end  # lighter than a partial
 
     @functools.cached_property
-    def _step_pair(self) -> Pair:
-        return self.pair(STEP)
+    def _steps(self) -> tuple[Any, Any, Any]:
+        """One set of attributes serves all steps, as they begin one at a time."""
+        return *_calls_of(STEP.domain, STEP.overlaps), _describer(STEP)() or SimpleNamespace()
 
     def begin_step(self, number: int) -> None:
-        self._step = self._step_pair[0](number)
+        begin, _, attributes = self._steps
+        attributes.payload = number
+        self._step = begin(attributes)
 
     def end_step(self, number: int, finished: bool) -> None:
         if not finished:
             self._mark(UNFINISHED_STEP, number)
-        self._step_pair[1](self._step)
+        self._steps[1](self._step)
 
     def identify(self, rank: int | None, role: str | None) -> None:
         if rank is not None:
