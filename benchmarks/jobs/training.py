@@ -1,0 +1,22 @@
+"""One step of the example's transformer."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
+import train
+
+torch.manual_seed(0)
+model = train.Transformer()
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+batches = iter(torch.utils.data.DataLoader(train.Repeats(), batch_size=8))
+
+
+def step():
+    optimizer.zero_grad()
+    tokens, targets = next(batches)
+    train.compute_loss(model(tokens), targets).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
