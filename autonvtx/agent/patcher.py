@@ -75,11 +75,12 @@ class Patcher:
         site = site_of(wrapper := vars(cls)[name])
         if not site or site.shape != "plain" or type(site.function) is not FunctionType:
             return
-        if wrapper not in self._in_place:
+        if id(wrapper) in self._places:  # One that `annotate` made is the job's own.
             (undone := Swaps()).add(wrapper, original := site.function)
             self.move_into(original, wrapper)
             self._put_back(undone)
-        site.sleeper = site.sleeper or Sleeper(vars(cls)[name])
+        if vars(cls)[name] in self._in_place and not site.sleeper:
+            site.sleeper = Sleeper(vars(cls)[name])
 
     def move_into(self, original: FunctionType, wrapper: FunctionType) -> None:
         """Makes `original` itself do what `wrapper` does."""

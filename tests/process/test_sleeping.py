@@ -94,3 +94,26 @@ def test_uninstall_undoes_it(job):
     assert job.python("notebook.py").stdout.split() == ["1", "True"] * 2
     for folder in "first", "second":
         assert names_in(recorded_ranges(job.folder / folder))["forward"] == 1
+
+
+def test_install_after_the_job_has_annotated_and_compiled(job):
+    job.write("training.py", TRAINING)
+    job.write(
+        "notebook.py",
+        """
+        import autonvtx, torch
+        from training import Net, train
+        torch.nn.Module.__call__ = autonvtx.annotate("module")(torch.nn.Module.__call__)
+        sine, x, graphs = autonvtx.annotate(lambda x: x.sin()), torch.ones(2), []
+        backend = lambda graph, _: graphs.append(graph) or graph.forward
+        compiled = torch.compile(lambda x: sine(x), backend=backend, fullgraph=True)
+        compiled(x)
+        def after_forward(step):
+            sine(x), compiled(x), print(len(graphs))
+        autonvtx.install(steps="4", out="run")
+        train(Net(2, 2), 5, after_forward)
+        autonvtx.uninstall()
+        """,
+    )
+    assert len(set(job.python("notebook.py").stdout.split())) == 1
+    assert [r.step for r in job.ranges() if r.name == "module"] == [4]

@@ -74,7 +74,8 @@ def keep_out_of_dynamo(agent: Agent, dynamo: Any) -> None:
     is_compiling = sys.modules["torch.compiler"].is_dynamo_compiling
     used = functools.partial(agent.board.compiler_used, is_compiling)
     graph = getattr(sys.modules.get("torch._dynamo.output_graph"), "OutputGraph", None)
-    if graph and "__init__" in vars(graph):
+    is_unused = getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 1) == 0
+    if is_unused and graph and "__init__" in vars(graph):
         _after_each_call(agent, graph, "__init__", used)
     else:
         used()
