@@ -113,6 +113,15 @@ PROGRAM = """
     lasting = x + 1
     keeps = model("Keeps", lambda self: self.a(lasting), a=nn.Identity())
     print(grows(keeps), grows(lambda: doubles(x).sum().backward()))
+
+    chain = model("Chain", lambda self, x: self.a(x), a=nn.Sequential(*[nn.Tanh()] * 9))
+    held = model("Held", lambda self, x: self.inner(x) * 2, inner=nn.Tanh())(x)
+    losses = [chain(x), None]
+    def keeps_its_loss():
+        losses[1] = chain(x).sum()
+        losses[1].backward()
+    print(grows(keeps_its_loss))
+    held.sum().backward()
 """
 
 
@@ -131,7 +140,7 @@ def ranges(request, tmp_path_factory):
 
 def test_the_job_sees_no_difference_and_each_backward_has_its_range(ranges):
     names = names_in(ranges, "modules")
-    for name in ("InModes", "Subclass", "FirstUnused", "OwnHook"):
+    for name in ("InModes", "Subclass", "FirstUnused", "OwnHook", "Held", "inner"):
         assert names[name] == names[f"{name} (backward)"] == 1
     for name in ("Dropped", "Inferring", "unused", "Halves"):
         assert names[name] and not names[f"{name} (backward)"]

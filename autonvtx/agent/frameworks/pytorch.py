@@ -43,7 +43,7 @@ def _name_modules(agent: Agent, module: Any) -> None:
 def keep_out_of_compiled_autograd(agent: Agent, module: Any) -> None:
     """It may be switched on between a forward and its backward, and can fail on a hooked node."""
     if agent.plan.settings.modules and hasattr(module, "_enable"):
-        from autonvtx.agent.frameworks.modules.passes import withdraw_hooks
+        from autonvtx.agent.frameworks.modules.hooks import withdraw_hooks
 
         _after_each_call(agent, module, "_enable", withdraw_hooks)
 

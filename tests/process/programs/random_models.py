@@ -103,7 +103,6 @@ def train_all():
 
 def in_memory():
     # These rise and fall within bounds, which would hide a small leak.
-    ranges.hook_tables.clear()
     vars(per_thread).clear()
     gc.collect()
     getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()

@@ -9,6 +9,7 @@ module's backward lasts from its first hooked node until a hooked node that is n
 from __future__ import annotations
 
 from collections.abc import Callable
+from sys import getrefcount
 from types import MethodType
 from typing import Any
 
@@ -19,6 +20,7 @@ from autonvtx.agent.probes import Args, Kwargs
 COMPILED = f"{__package__}.compiled_calls"
 _MOST_LEVELS = 3  # of containers around an input or output
 _MOST_REMEMBERED = 256
+_MOST_HOOKS = 16384  # kept for reuse, in a job that never frees its graphs
 
 
 class _Call:
@@ -34,12 +36,27 @@ class _Call:
     token: Any
 
 
-class _Thread:
-    __slots__ = ("call", "carrier", "hooked", "hooks_now", "seen", "seen_at")
+class _Hook:
+    """Serves one node after another, as making and freeing hooks costs more than using them."""
 
-    def __init__(self, carrier: Any) -> None:
+    __slots__ = ("carrier", "kit", "number", "owner", "table", "unused")
+    owner: _Call
+    number: int
+
+    def __init__(self, kit: Kit) -> None:
+        self.kit = kit
+        self.carrier, self.table = kit.new_carrier()
+        self.unused = getrefcount(self.table)  # Each node that has it adds one.
+
+
+class _Thread:
+    __slots__ = ("at", "call", "hooked", "hooks", "hooks_now", "seen", "seen_at")
+
+    def __init__(self) -> None:
         self.call: _Call | None = None
-        self.carrier, self.hooks_now = carrier, False
+        self.hooks_now = False
+        self.hooks: list[_Hook] = []  # a ring, in which the one at `at` was used last
+        self.at = 0
         # Sequence numbers, kept past a model's call as one tensor may be passed in every call.
         self.hooked: set[int] = set()
         # The id of the last tensor looked at, and `now` then. Only a new node can replace its node.
@@ -59,7 +76,7 @@ def _enter(kit: Kit, args: Args, kwargs: Kwargs) -> _Call | None:
         try:
             thread = kit.local.thread
         except AttributeError:
-            thread = kit.local.thread = _Thread(kit.new_carrier())
+            thread = kit.local.thread = _Thread()
         call = _Call()
         call.thread, call.place = thread, place
         call.first = call.past = now = kit.next_number()
@@ -68,6 +85,8 @@ def _enter(kit: Kit, args: Args, kwargs: Kwargs) -> _Call | None:
             thread.hooks_now, thread.seen = kit.model_called(), -1
             if len(thread.hooked) > _MOST_REMEMBERED:
                 thread.hooked.clear()
+            if len(thread.hooks) > _MOST_HOOKS:
+                thread.hooks.clear()
         # Spares a call for the usual input: what the last module returned.
         elif thread.hooks_now and (
             now != thread.seen_at or len(args) != 2 or id(args[1]) != thread.seen
@@ -119,16 +138,27 @@ def _hook(kit: Kit, values: tuple[Any, ...], owner: _Call, now: int, levels: int
                 continue
             if number < now:  # Else it is another thread's, and this one has yet to use it.
                 thread.hooked.add(number)
-            # As in `Tensor.register_hook`, but through a tensor of ours and with no handle to
-            # make: a third of the cost of `node.register_prehook`.
-            table = {0: MethodType(_node_runs, (kit, owner, number))}
-            kit.keep_table(table)
-            thread.carrier._backward_hooks = table
-            node._register_hook_dict(thread.carrier)
+            hook = _unused_hook(kit, thread)
+            hook.owner, hook.number = owner, number
+            if not hook.table:  # It is new, or was withdrawn.
+                hook.table[0] = MethodType(_node_runs, hook)
+            node._register_hook_dict(hook.carrier)
 
 
-def _node_runs(node: tuple[Kit, _Call | None, int], gradient: object) -> None:
-    kit, call, number = node
+def _unused_hook(kit: Kit, thread: _Thread) -> _Hook:
+    hooks = thread.hooks
+    # The second try passes a node that outlives the steps.
+    for _ in range(2 if hooks else 0):
+        thread.at = (thread.at + 1) % len(hooks)
+        if getrefcount((hook := hooks[thread.at]).table) == hook.unused:
+            return hook
+    hooks.insert(thread.at, hook := _Hook(kit))
+    return hook
+
+
+def _node_runs(hook: _Hook, gradient: object) -> None:
+    kit, number = hook.kit, hook.number
+    call: _Call | None = hook.owner
     try:
         if (running := kit.passes.get(pass_id := kit.pass_id())) is None:
             running = kit.pass_begins(pass_id)

@@ -1,6 +1,7 @@
 /* calls.py in C. It runs when a layer's work has left the caches cold, where Python is slow. */
 
 #include <Python.h>
+#include <stddef.h>
 
 #if defined(Py_GIL_DISABLED) || defined(PYPY_VERSION)
 #error "needs CPython with a GIL"
@@ -8,16 +9,17 @@
 
 #define MOST_LEVELS 3
 #define MOST_REMEMBERED 256
+#define MOST_HOOKS 16384
 #define MOST_VALUES 16 /* `values_in` gives no more */
 
 /* Here a kit is a tuple of these attributes of kit.py's. */
 #define KIT_FIELDS(X) \
     X(board) X(error) X(local) X(places) X(add_model) X(model_called) X(forward_pair) \
     X(backward_pair) X(tensor) X(is_watched) X(unwatched) X(values_in) X(next_number) \
-    X(new_carrier) X(keep_table) X(pass_id) X(passes) X(pass_begins)
+    X(new_carrier) X(pass_id) X(passes) X(pass_begins)
 #define OTHER_NAMES(X) \
     X(name) X(forward) X(backward) X(thread) X(emitting) X(grad_fn) X(_sequence_nr) \
-    X(_backward_hooks) X(_register_hook_dict) X(__enter__)
+    X(_register_hook_dict) X(__enter__)
 #define AS_INDEX(word) AT_##word,
 #define AS_TEXT(word) #word,
 enum { KIT_FIELDS(AS_INDEX) KIT_SIZE, LAST_FIELD = KIT_SIZE - 1, OTHER_NAMES(AS_INDEX) NAMES };
@@ -34,7 +36,8 @@ typedef struct Call Call;
 typedef struct {
     PyObject_HEAD
     Call *call;
-    PyObject *carrier, *hooked;
+    PyObject *hooks, *hooked;
+    Py_ssize_t at;
     void *seen;
     long long seen_at;
     int hooks_now;
@@ -48,10 +51,19 @@ struct Call {
     long long first, past;
 };
 
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc run;
+    PyObject *kit, *carrier, *table;
+    Call *owner;
+    long long number;
+    Py_ssize_t unused;
+} Hook;
+
 static int traverse_thread(PyObject *self, visitproc visit, void *arg) {
     Thread *thread = (Thread *)self;
     Py_VISIT(thread->call);
-    Py_VISIT(thread->carrier);
+    Py_VISIT(thread->hooks);
     return 0;
 }
 
@@ -65,7 +77,7 @@ static void destroy_thread(PyObject *self) {
     Thread *thread = (Thread *)self;
     PyObject_GC_UnTrack(self);
     Py_XDECREF(thread->call);
-    Py_XDECREF(thread->carrier);
+    Py_XDECREF(thread->hooks);
     Py_XDECREF(thread->hooked);
     PyObject_GC_Del(self);
 }
@@ -93,12 +105,37 @@ static void destroy_call(PyObject *self) {
     Py_TRASHCAN_END
 }
 
-#define TYPE(Name, traverse, clear, destroy) { \
+static int traverse_hook(PyObject *self, visitproc visit, void *arg) {
+    Hook *hook = (Hook *)self;
+    Py_VISIT(hook->kit);
+    Py_VISIT(hook->carrier);
+    Py_VISIT(hook->table);
+    Py_VISIT(hook->owner);
+    return 0;
+}
+
+static void destroy_hook(PyObject *self) {
+    Hook *hook = (Hook *)self;
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(hook->kit);
+    Py_XDECREF(hook->carrier);
+    Py_XDECREF(hook->table);
+    Py_XDECREF(hook->owner);
+    PyObject_GC_Del(self);
+}
+
+#define TYPE(Name, flags, ...) { \
     PyVarObject_HEAD_INIT(NULL, 0) .tp_name = "compiled_calls." #Name, \
-    .tp_basicsize = sizeof(Name), .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, \
-    .tp_traverse = traverse, .tp_clear = clear, .tp_dealloc = destroy}
-static PyTypeObject thread_type = TYPE(Thread, traverse_thread, clear_thread, destroy_thread);
-static PyTypeObject call_type = TYPE(Call, traverse_call, NULL, destroy_call);
+    .tp_basicsize = sizeof(Name), .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | flags, \
+    __VA_ARGS__}
+static PyTypeObject thread_type = TYPE(
+    Thread, 0, .tp_traverse = traverse_thread, .tp_clear = clear_thread,
+    .tp_dealloc = destroy_thread);
+static PyTypeObject call_type = TYPE(
+    Call, 0, .tp_traverse = traverse_call, .tp_dealloc = destroy_call);
+static PyTypeObject hook_type = TYPE(
+    Hook, Py_TPFLAGS_HAVE_VECTORCALL, .tp_traverse = traverse_hook, .tp_dealloc = destroy_hook,
+    .tp_call = PyVectorcall_Call, .tp_vectorcall_offset = offsetof(Hook, run));
 
 /* Functions that return int give 0, or -1 with an exception. */
 
@@ -200,20 +237,44 @@ static int follow_node(PyObject *kit, Call *owner, long long number) {
     return emitting == Py_True ? begin_owners(kit, running, owner, innermost, number) : 0;
 }
 
-/* `node` is the tuple (kit, owner, number). */
-static PyObject *node_runs(PyObject *node, PyObject *Py_UNUSED(gradient)) {
-    PyObject *kit = PyTuple_GET_ITEM(node, 0);
-    long long number;
-    int failed = as_number(PyTuple_GET_ITEM(node, 2), &number) ||
-                 follow_node(kit, (Call *)PyTuple_GET_ITEM(node, 1), number);
-    if (failed && report(kit, "following a module's backward")) return NULL;
+static PyObject *node_runs(PyObject *self, PyObject *const *Py_UNUSED(args),
+                           size_t Py_UNUSED(count), PyObject *Py_UNUSED(keywords)) {
+    Hook *hook = (Hook *)self;
+    OWNED Call *owner = (Call *)Py_XNewRef(hook->owner);
+    int failed = follow_node(hook->kit, owner, hook->number);
+    if (failed && report(hook->kit, "following a module's backward")) return NULL;
     Py_RETURN_NONE;
 }
 
 /* Edges */
 
+static Hook *new_hook(PyObject *kit) {
+    OWNED Hook *hook = (Hook *)PyType_GenericAlloc(&hook_type, 0);
+    OWNED PyObject *pair = hook ? PyObject_CallNoArgs(KIT(new_carrier)) : NULL;
+    PyObject *carrier, *table;
+    if (!pair || !PyArg_ParseTuple(pair, "OO!", &carrier, &PyDict_Type, &table)) return NULL;
+    hook->run = node_runs;
+    hook->kit = Py_NewRef(kit);
+    hook->carrier = Py_NewRef(carrier);
+    hook->table = Py_NewRef(table);
+    Py_CLEAR(pair);
+    hook->unused = Py_REFCNT(table);
+    return (Hook *)Py_NewRef(hook);
+}
+
+static Hook *unused_hook(PyObject *kit, Thread *thread) {
+    Py_ssize_t count = PyList_GET_SIZE(thread->hooks);
+    for (int tries = count ? 2 : 0; tries; tries--) {
+        thread->at = (thread->at + 1) % count;
+        Hook *hook = (Hook *)PyList_GET_ITEM(thread->hooks, thread->at);
+        if (Py_REFCNT(hook->table) == hook->unused) return (Hook *)Py_NewRef(hook);
+    }
+    OWNED Hook *hook = new_hook(kit);
+    if (!hook || PyList_Insert(thread->hooks, thread->at, (PyObject *)hook) < 0) return NULL;
+    return (Hook *)Py_NewRef(hook);
+}
+
 static int hook_node(PyObject *kit, PyObject *tensor, Call *owner, long long now) {
-    static PyMethodDef definition = {"node_runs", node_runs, METH_O, NULL};
     Thread *thread = owner->thread;
     OWNED PyObject *node = PyObject_GetAttr(tensor, NAME(grad_fn));
     if (!node) return -1;
@@ -225,13 +286,13 @@ static int hook_node(PyObject *kit, PyObject *tensor, Call *owner, long long now
     int known = as_number(number, &value) ? -1 : PySet_Contains(thread->hooked, number);
     if (known) return known < 0 ? -1 : 0;
     if (value < now && PySet_Add(thread->hooked, number) < 0) return -1;
-    OWNED PyObject *bound = PyTuple_Pack(3, kit, owner, number);
-    OWNED PyObject *function = bound ? PyCFunction_New(&definition, bound) : NULL;
-    OWNED PyObject *table = function ? PyDict_New() : NULL;
-    if (!table || PyDict_SetItem(table, zero, function) < 0) return -1;
-    if (drop(PyObject_CallOneArg(KIT(keep_table), table))) return -1;
-    if (PyObject_SetAttr(thread->carrier, NAME(_backward_hooks), table) < 0) return -1;
-    return drop(PyObject_CallMethodOneArg(node, NAME(_register_hook_dict), thread->carrier));
+    OWNED Hook *hook = unused_hook(kit, thread);
+    if (!hook) return -1;
+    hook->number = value;
+    Py_XSETREF(hook->owner, (Call *)Py_NewRef(owner));
+    if (!PyDict_GET_SIZE(hook->table) && PyDict_SetItem(hook->table, zero, (PyObject *)hook) < 0)
+        return -1;
+    return drop(PyObject_CallMethodOneArg(node, NAME(_register_hook_dict), hook->carrier));
 }
 
 static int hook_node_unwatched(PyObject *kit, PyObject *tensor, Call *owner, long long now) {
@@ -270,7 +331,7 @@ static Thread *this_thread(PyObject *kit) {
     PyErr_Clear();
     OWNED Thread *thread = (Thread *)PyType_GenericAlloc(&thread_type, 0);
     if (!thread || !(thread->hooked = PySet_New(NULL))) return NULL;
-    if (!(thread->carrier = PyObject_CallNoArgs(KIT(new_carrier)))) return NULL;
+    if (!(thread->hooks = PyList_New(0))) return NULL;
     if (PyObject_SetAttr(KIT(local), NAME(thread), (PyObject *)thread) < 0) return NULL;
     return (Thread *)Py_NewRef(thread);
 }
@@ -280,6 +341,8 @@ static int begin_model(PyObject *kit, Thread *thread) {
     if (!may_hook) return -1;
     thread->hooks_now = may_hook == Py_True;
     thread->seen = NULL;
+    Py_ssize_t count = PyList_GET_SIZE(thread->hooks);
+    if (count > MOST_HOOKS && PyList_SetSlice(thread->hooks, 0, count, NULL) < 0) return -1;
     return PySet_GET_SIZE(thread->hooked) > MOST_REMEMBERED ? PySet_Clear(thread->hooked) : 0;
 }
 
@@ -362,5 +425,6 @@ PyMODINIT_FUNC PyInit_compiled_calls(void) {
         if (!(names[at] = PyUnicode_InternFromString(texts[at]))) return NULL;
     if (!(zero = PyLong_FromLong(0))) return NULL;
     if (PyType_Ready(&thread_type) < 0 || PyType_Ready(&call_type) < 0) return NULL;
+    if (PyType_Ready(&hook_type) < 0) return NULL;
     return PyModule_Create(&definition);
 }

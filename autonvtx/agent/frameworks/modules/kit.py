@@ -31,8 +31,7 @@ class Kit:
     unwatched: Callable[[], AbstractContextManager[object]]
     values_in: Callable[[Any], tuple[Any, ...]]  # of a tuple, list or dict
     next_number: Callable[[], int]  # the sequence number that this thread's next node will get
-    new_carrier: Callable[[], Any]
-    keep_table: Callable[[dict[int, Any]], None]
+    new_carrier: Callable[[], tuple[Any, dict[int, Any]]]
 
     pass_id: Callable[[], int]
     passes: dict[int, Running]

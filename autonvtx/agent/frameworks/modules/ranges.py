@@ -10,8 +10,9 @@ from typing import Any
 
 from autonvtx.agent import libraries
 from autonvtx.agent.frameworks.modules import calls
+from autonvtx.agent.frameworks.modules.hooks import new_carrier
 from autonvtx.agent.frameworks.modules.kit import Kit
-from autonvtx.agent.frameworks.modules.passes import Passes, hook_tables
+from autonvtx.agent.frameworks.modules.passes import Passes
 from autonvtx.agent.frameworks.modules.paths import ModulePaths, Place
 from autonvtx.agent.probes import Probe
 from autonvtx.agent.session import Session
@@ -65,8 +66,7 @@ class ModuleRanges:
             unwatched=torch._C.DisableTorchFunction,
             values_in=_values_in,
             next_number=torch.autograd._get_sequence_nr,
-            new_carrier=self._new_carrier,
-            keep_table=hook_tables.append,
+            new_carrier=new_carrier,
             pass_id=self._passes.current_id,
             passes=self._passes.running,
             pass_begins=self._passes.begins,
@@ -78,11 +78,6 @@ class ModuleRanges:
         self._passes.end_failed()
         # A tracer would take our hooks into its graph.
         return not (self._torch.compiler.is_compiling() or self._compiled_autograd.is_on())
-
-    def _new_carrier(self) -> Any:
-        with self._torch._C.DisableTorchFunction():
-            # Unlike with other ways to make a tensor, no tracer or default device has a say.
-            return self._torch.frombuffer(bytearray(1), dtype=self._torch.uint8)
 
     def _forward_pair(self, place: Place) -> Pair:
         place.forward = self._pair(Label(DOMAIN, "forward", f"{place.name}", _FORWARD_COLOR))
