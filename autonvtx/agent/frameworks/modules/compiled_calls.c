@@ -18,7 +18,7 @@
     X(backward_pair) X(tensor) X(is_watched) X(unwatched) X(values_in) X(next_number) \
     X(new_carrier) X(pass_id) X(passes) X(pass_begins)
 #define OTHER_NAMES(X) \
-    X(name) X(forward) X(backward) X(thread) X(emitting) X(grad_fn) X(_sequence_nr) \
+    X(forward) X(backward) X(thread) X(emitting) X(grad_fn) X(_sequence_nr) \
     X(_register_hook_dict) X(__enter__)
 #define AS_INDEX(word) AT_##word,
 #define AS_TEXT(word) #word,
@@ -43,6 +43,7 @@ typedef struct {
     int hooks_now;
 } Thread;
 
+/* The collector need not know of it: only while it is open does it have a thread. */
 struct Call {
     PyObject_HEAD
     Call *parent;
@@ -61,15 +62,7 @@ typedef struct {
 } Hook;
 
 static int traverse_thread(PyObject *self, visitproc visit, void *arg) {
-    Thread *thread = (Thread *)self;
-    Py_VISIT(thread->call);
-    Py_VISIT(thread->hooks);
-    return 0;
-}
-
-/* Its open call, if it has one, refers back to it. */
-static int clear_thread(PyObject *self) {
-    Py_CLEAR(((Thread *)self)->call);
+    Py_VISIT(((Thread *)self)->hooks);
     return 0;
 }
 
@@ -82,27 +75,14 @@ static void destroy_thread(PyObject *self) {
     PyObject_GC_Del(self);
 }
 
-static int traverse_call(PyObject *self, visitproc visit, void *arg) {
-    Call *call = (Call *)self;
-    Py_VISIT(call->parent);
-    Py_VISIT(call->thread);
-    Py_VISIT(call->place);
-    Py_VISIT(call->end);
-    Py_VISIT(call->token);
-    return 0;
-}
-
 static void destroy_call(PyObject *self) {
     Call *call = (Call *)self;
-    PyObject_GC_UnTrack(self);
-    Py_TRASHCAN_BEGIN(self, destroy_call)
     Py_XDECREF(call->parent);
     Py_XDECREF(call->thread);
     Py_XDECREF(call->place);
     Py_XDECREF(call->end);
     Py_XDECREF(call->token);
-    PyObject_GC_Del(self);
-    Py_TRASHCAN_END
+    PyObject_Free(self);
 }
 
 static int traverse_hook(PyObject *self, visitproc visit, void *arg) {
@@ -110,7 +90,6 @@ static int traverse_hook(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(hook->kit);
     Py_VISIT(hook->carrier);
     Py_VISIT(hook->table);
-    Py_VISIT(hook->owner);
     return 0;
 }
 
@@ -126,15 +105,13 @@ static void destroy_hook(PyObject *self) {
 
 #define TYPE(Name, flags, ...) { \
     PyVarObject_HEAD_INIT(NULL, 0) .tp_name = "compiled_calls." #Name, \
-    .tp_basicsize = sizeof(Name), .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | flags, \
-    __VA_ARGS__}
+    .tp_basicsize = sizeof(Name), .tp_flags = Py_TPFLAGS_DEFAULT | flags, __VA_ARGS__}
+static PyTypeObject call_type = TYPE(Call, 0, .tp_dealloc = destroy_call);
 static PyTypeObject thread_type = TYPE(
-    Thread, 0, .tp_traverse = traverse_thread, .tp_clear = clear_thread,
-    .tp_dealloc = destroy_thread);
-static PyTypeObject call_type = TYPE(
-    Call, 0, .tp_traverse = traverse_call, .tp_dealloc = destroy_call);
+    Thread, Py_TPFLAGS_HAVE_GC, .tp_traverse = traverse_thread, .tp_dealloc = destroy_thread);
 static PyTypeObject hook_type = TYPE(
-    Hook, Py_TPFLAGS_HAVE_VECTORCALL, .tp_traverse = traverse_hook, .tp_dealloc = destroy_hook,
+    Hook, Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_traverse = traverse_hook, .tp_dealloc = destroy_hook,
     .tp_call = PyVectorcall_Call, .tp_vectorcall_offset = offsetof(Hook, run));
 
 /* Functions that return int give 0, or -1 with an exception. */
@@ -177,13 +154,15 @@ static PyObject *found_or_made(PyObject *table, PyObject *key, PyObject *make, P
     return PyErr_Occurred() ? NULL : PyObject_CallOneArg(make, argument);
 }
 
-/* Begins the range of `place.side or make(place)`. */
-static int begin(PyObject *place, PyObject *side, PyObject *make, PyObject **end,
-                 PyObject **token) {
+/* `place.side`, or `make(place)` if that is None. */
+static PyObject *pair_of(PyObject *place, PyObject *side, PyObject *make) {
     OWNED PyObject *pair = PyObject_GetAttr(place, side);
     if (pair == Py_None) Py_SETREF(pair, PyObject_CallOneArg(make, place));
-    if (!pair) return -1;
-    if (!PyTuple_Check(pair) || PyTuple_GET_SIZE(pair) != 2) return wrong("a pair");
+    return pair && !PyTuple_Check(pair) ? (wrong("a tuple"), NULL) : Py_XNewRef(pair);
+}
+
+static int begin(PyObject *pair, PyObject **end, PyObject **token) {
+    if (PyTuple_GET_SIZE(pair) != 2) return wrong("a pair");
     *end = Py_NewRef(PyTuple_GET_ITEM(pair, 1));
     return (*token = PyObject_CallNoArgs(PyTuple_GET_ITEM(pair, 0))) ? 0 : -1;
 }
@@ -217,7 +196,8 @@ static int begin_owners(PyObject *kit, PyObject *running, Call *call, Call *inne
     if (call == innermost) return 0;
     if (begin_owners(kit, running, call->parent, innermost, number)) return -1;
     OWNED PyObject *end = NULL, *token = NULL;
-    if (begin(call->place, NAME(backward), KIT(backward_pair), &end, &token)) return -1;
+    OWNED PyObject *pair = pair_of(call->place, NAME(backward), KIT(backward_pair));
+    if (!pair || begin(pair, &end, &token)) return -1;
     OWNED PyObject *entry = PyTuple_Pack(3, call, end, token);
     return entry ? PyList_Append(running, entry) : -1;
 }
@@ -274,8 +254,7 @@ static Hook *unused_hook(PyObject *kit, Thread *thread) {
     return (Hook *)Py_NewRef(hook);
 }
 
-static int hook_node(PyObject *kit, PyObject *tensor, Call *owner, long long now) {
-    Thread *thread = owner->thread;
+static int hook_node(PyObject *kit, Thread *thread, PyObject *tensor, Call *owner, long long now) {
     OWNED PyObject *node = PyObject_GetAttr(tensor, NAME(grad_fn));
     if (!node) return -1;
     if (node == Py_None) return 0;
@@ -295,10 +274,11 @@ static int hook_node(PyObject *kit, PyObject *tensor, Call *owner, long long now
     return drop(PyObject_CallMethodOneArg(node, NAME(_register_hook_dict), hook->carrier));
 }
 
-static int hook_node_unwatched(PyObject *kit, PyObject *tensor, Call *owner, long long now) {
+static int hook_node_unwatched(PyObject *kit, Thread *thread, PyObject *tensor, Call *owner,
+                               long long now) {
     OWNED PyObject *guard = PyObject_CallNoArgs(KIT(unwatched));
     if (!guard || drop(PyObject_CallMethodNoArgs(guard, NAME(__enter__)))) return -1;
-    int failed = hook_node(kit, tensor, owner, now);
+    int failed = hook_node(kit, thread, tensor, owner, now);
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     int stuck = drop(PyObject_CallMethod(guard, "__exit__", "OOO", Py_None, Py_None, Py_None));
@@ -306,12 +286,14 @@ static int hook_node_unwatched(PyObject *kit, PyObject *tensor, Call *owner, lon
     return failed || stuck ? -1 : 0;
 }
 
-static int hook(PyObject *kit, PyObject *value, Call *owner, long long now, int levels) {
-    if (now == owner->thread->seen_at && value == owner->thread->seen) return 0;
+static int hook(PyObject *kit, Thread *thread, PyObject *value, Call *owner, long long now,
+                int levels) {
+    if (now == thread->seen_at && value == thread->seen) return 0;
     if (PyObject_TypeCheck(value, (PyTypeObject *)KIT(tensor))) {
         OWNED PyObject *watched = PyObject_CallOneArg(KIT(is_watched), value);
         if (!watched) return -1;
-        return (watched == Py_False ? hook_node : hook_node_unwatched)(kit, value, owner, now);
+        if (watched == Py_False) return hook_node(kit, thread, value, owner, now);
+        return hook_node_unwatched(kit, thread, value, owner, now);
     }
     if (!levels || !(PyTuple_Check(value) || PyList_Check(value) || PyDict_Check(value))) return 0;
     OWNED PyObject *values =
@@ -319,7 +301,7 @@ static int hook(PyObject *kit, PyObject *value, Call *owner, long long now, int 
     if (!values) return -1;
     if (!PyTuple_Check(values)) return wrong("a tuple");
     for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(values) && at < MOST_VALUES; at++)
-        if (hook(kit, PyTuple_GET_ITEM(values, at), owner, now, levels - 1)) return -1;
+        if (hook(kit, thread, PyTuple_GET_ITEM(values, at), owner, now, levels - 1)) return -1;
     return 0;
 }
 
@@ -350,23 +332,24 @@ static PyObject *begin_call(PyObject *kit, PyObject *args) {
     PyObject *module = PyTuple_GetItem(args, 0);
     OWNED PyObject *id = module ? PyLong_FromVoidPtr(module) : NULL;
     OWNED PyObject *place = found_or_made(KIT(places), id, KIT(add_model), module);
-    OWNED PyObject *name = place ? PyObject_GetAttr(place, NAME(name)) : NULL;
-    if (!name) return NULL;
-    if (name == Py_None) Py_RETURN_NONE;
+    OWNED PyObject *pair = place ? pair_of(place, NAME(forward), KIT(forward_pair)) : NULL;
+    if (!pair) return NULL;
+    if (!PyTuple_GET_SIZE(pair)) Py_RETURN_NONE;
     OWNED Call *call = (Call *)PyType_GenericAlloc(&call_type, 0);
-    if (!call || !(call->thread = this_thread(kit)) || next_number(kit, &call->first)) return NULL;
-    Thread *thread = call->thread;
-    call->past = call->first;
+    OWNED Thread *thread = call ? this_thread(kit) : NULL;
+    if (!thread || next_number(kit, &call->first)) return NULL;
+    long long now = call->past = call->first;
     call->place = Py_NewRef(place);
     call->parent = (Call *)Py_XNewRef(thread->call);
     if (!call->parent) {
         if (begin_model(kit, thread)) return NULL;
     } else if (thread->hooks_now) {
         for (Py_ssize_t at = 1; at < PyTuple_GET_SIZE(args); at++)
-            if (hook(kit, PyTuple_GET_ITEM(args, at), call->parent, call->first, MOST_LEVELS))
+            if (hook(kit, thread, PyTuple_GET_ITEM(args, at), call->parent, now, MOST_LEVELS))
                 return NULL;
     }
-    if (begin(place, NAME(forward), KIT(forward_pair), &call->end, &call->token)) return NULL;
+    if (begin(pair, &call->end, &call->token)) return NULL;
+    call->thread = (Thread *)Py_NewRef(thread);
     Py_XSETREF(thread->call, (Call *)Py_NewRef(call));
     return Py_NewRef(call);
 }
@@ -380,13 +363,15 @@ static PyObject *enter(PyObject *kit, PyObject *const *args, Py_ssize_t count) {
 
 /* `result` is NULL if the module gave none. */
 static PyObject *end_call(PyObject *kit, PyObject *token, PyObject *result) {
-    if (!Py_IS_TYPE(token, &call_type)) Py_RETURN_NONE;
     Call *call = (Call *)token;
-    Py_XSETREF(call->thread->call, (Call *)Py_XNewRef(call->parent));
+    if (!Py_IS_TYPE(token, &call_type) || !call->thread) Py_RETURN_NONE;
+    OWNED Thread *thread = call->thread;
+    call->thread = NULL;
+    Py_XSETREF(thread->call, (Call *)Py_XNewRef(call->parent));
     if (result) {
         int failed = next_number(kit, &call->past);
-        if (!failed && call->past > call->first && call->thread->hooks_now)
-            failed = hook(kit, result, call, call->past, MOST_LEVELS);
+        if (!failed && call->past > call->first && thread->hooks_now)
+            failed = hook(kit, thread, result, call, call->past, MOST_LEVELS);
         if (failed && report(kit, "following a module's backward")) return NULL;
     }
     return PyObject_CallOneArg(call->end, call->token);

@@ -21,8 +21,9 @@ class Place:
     __slots__ = ("alive", "backward", "forward", "name")
 
     def __init__(self, name: str | None, alive: weakref.ref[Any]) -> None:
-        self.name, self.alive = name, alive  # With no name, it gets no range.
-        self.forward: Pair | None = None  # Each is made when it is first needed.
+        self.name, self.alive = name, alive
+        # Each is made when it is first needed. With no name, it gets no range.
+        self.forward: Pair | tuple[()] | None = () if name is None else None
         self.backward: Pair | None = None
 
 
