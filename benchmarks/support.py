@@ -32,7 +32,7 @@ class Row:
     def __str__(self):
         verdict = "" if self.target is None else "met" if self.value <= self.target else "MISSED"
         target = "" if self.target is None else f"{self.target}{self.unit}, {verdict}"
-        return f"| {self.measure} | {self.value:.4g}{self.unit} | {target} | {self.detail} |"
+        return f"| {self.measure} | {self.value:.5g}{self.unit} | {target} | {self.detail} |"
 
 
 def environment(**variables):

@@ -7,6 +7,7 @@ import statistics
 import sys
 from pathlib import Path
 
+from autonvtx.run_folder.requests import POLL_SECONDS
 from benchmarks.support import (
     JOBS,
     Row,
@@ -21,7 +22,7 @@ from benchmarks.support import (
     valgrind,
 )
 
-PROCESSES, COUNTED_STEPS = 10, 2
+PROCESSES, COUNTED_STEPS, LOOK_ROUNDS = 10, 2, 700
 # Whether malloc gives memory back between steps is luck of the layout, and worth several percent.
 STEADY = {"MALLOC_TRIM_THRESHOLD_": str(2**31), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 PRESET = "--pytorch=functions-trace"
@@ -37,6 +38,13 @@ def timed(prefix, variables, rounds, tools):
     return json.loads(Path("seconds.json").read_text())
 
 
+def share_of_looks(prefix, variables):
+    """What the looks for requests add to a ratio: they are too rare for a median to see them."""
+    usual, looking = timed(prefix, variables, LOOK_ROUNDS, ["autonvtx", "autonvtx looking"])
+    seconds = (paired_ratio(looking, usual) - 1) * statistics.median(usual)
+    return max(seconds, 0) / POLL_SECONDS
+
+
 def counted(prefix, variables):
     counter = valgrind("step.counts", "--instr-atstart=no")
     job = [sys.executable, JOBS / "count_steps.py", COUNTED_STEPS]
@@ -49,11 +57,11 @@ def counted_without_us(*prefix):
     return counted(prefix, environment())
 
 
-def clock_row(measure, runs, at, target=None):
-    ratios = [paired_ratio(run[at], run[0]) for run in runs]
+def clock_row(measure, runs, at, target=None, looks=0):
+    ratios = [paired_ratio(run[at], run[0]) + looks for run in runs]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     step = statistics.median(seconds for run in runs for seconds in run[0])
-    detail = f"standard error {error:.4f}; a step takes {step * 1e3:.0f} ms"
+    detail = f"standard error {error:.4f}; {looks:.4f} is for looks; {step * 1e3:.0f} ms a step"
     return Row(f"{measure}, by the clock", statistics.mean(ratios), target, detail)
 
 
@@ -64,7 +72,7 @@ def compare(measure, target, flags, rounds, beside="nothing", control=False, **v
     variables = job_environment(*flags, "--out", "run", **variables)
     tools = [beside, "autonvtx", *[beside] * control]
     runs = [timed(theirs, variables, rounds, tools) for _ in range(PROCESSES)]
-    yield clock_row(measure, runs, 1, target)
+    yield clock_row(measure, runs, 1, target, share_of_looks(theirs, variables))
     if control:
         yield clock_row("Control: its baseline beside itself", runs, 2)
     if shutil.which("valgrind"):

@@ -7,6 +7,7 @@ import torch
 from training import model, step
 
 from autonvtx.agent import wrappers
+from autonvtx.agent.sites import BOARD
 
 OURS, NSYS = "autonvtx", "nsys"
 _ENTRANCES = (
@@ -61,6 +62,13 @@ def switch_to(tool):
             setattr(*setting)
 
     return switch
+
+
+def make_look_due():
+    """As when a quarter of a second has passed since autonvtx last looked for requests."""
+    session = BOARD.maker._session
+    session.counter.catch_up()
+    session.capture._next_look = 0
 
 
 def tools_in_a_step():
