@@ -97,8 +97,11 @@ class MarkProbe:
                 counter.begin(reading)
             elif action == "fail":
                 counter.end(finished=False)
-            elif action in ("end", "next") and counter.end(reading) and action == "next":
-                counter.begin(reading._replace(number=None) if self._has_counter else UNKNOWN)
+            elif action == "end":
+                counter.end(reading)
+            elif action == "next":
+                following = reading._replace(number=None) if self._has_counter else UNKNOWN
+                counter.end_and_begin(reading, following)
             self._on_action()
         except Exception as error:
             self._journal.error("counting steps", error)

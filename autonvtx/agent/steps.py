@@ -135,6 +135,12 @@ class StepCounter:
                 listener.step_ends(step, finished)
             return True
 
+    def end_and_begin(self, reading: Reading, following: Reading) -> None:
+        """At once, or another thread's call would find no step to end, and count for nothing."""
+        with self._lock:
+            if self.end(reading):
+                self.begin(following)
+
     def advance(self, source: StepSource) -> bool:
         """Ends a step and begins the next, if `source` is `counting`. Returns whether it is."""
         if self.retired:  # See `retire`.
