@@ -7,6 +7,7 @@ import statistics
 import sys
 from pathlib import Path
 
+from autonvtx.agent.capture import LONGEST_COAST_NS
 from autonvtx.run_folder.requests import POLL_SECONDS
 from benchmarks.support import (
     JOBS,
@@ -22,7 +23,7 @@ from benchmarks.support import (
     valgrind,
 )
 
-PROCESSES, COUNTED_STEPS, LOOK_ROUNDS = 10, 2, 700
+PROCESSES, COUNTED_STEPS, CHORE_ROUNDS = 10, 2, 700
 # Whether malloc gives memory back between steps is luck of the layout, and worth several percent.
 STEADY = {"MALLOC_TRIM_THRESHOLD_": str(2**31), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 PRESET = "--pytorch=functions-trace"
@@ -38,11 +39,12 @@ def timed(prefix, variables, rounds, tools):
     return json.loads(Path("seconds.json").read_text())
 
 
-def share_of_looks(prefix, variables):
-    """What the looks for requests add to a ratio: they are too rare for a median to see them."""
-    usual, looking = timed(prefix, variables, LOOK_ROUNDS, ["autonvtx", "autonvtx looking"])
-    seconds = (paired_ratio(looking, usual) - 1) * statistics.median(usual)
-    return max(seconds, 0) / POLL_SECONDS
+def share_of_chores(prefix, variables):
+    """What they add to a ratio. They are too rare for a median to see them."""
+    periods = {"autonvtx:look": POLL_SECONDS, "autonvtx:end": LONGEST_COAST_NS / 1e9}
+    usual, *others = timed(prefix, variables, CHORE_ROUNDS, ["autonvtx", *periods])
+    costs = [(paired_ratio(each, usual) - 1) * statistics.median(usual) for each in others]
+    return sum(max(cost, 0) / period for cost, period in zip(costs, periods.values(), strict=True))
 
 
 def counted(prefix, variables):
@@ -57,11 +59,11 @@ def counted_without_us(*prefix):
     return counted(prefix, environment())
 
 
-def clock_row(measure, runs, at, target=None, looks=0):
-    ratios = [paired_ratio(run[at], run[0]) + looks for run in runs]
+def clock_row(measure, runs, at, target=None, chores=0):
+    ratios = [paired_ratio(run[at], run[0]) + chores for run in runs]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     step = statistics.median(seconds for run in runs for seconds in run[0])
-    detail = f"standard error {error:.4f}; {looks:.4f} is for looks; {step * 1e3:.0f} ms a step"
+    detail = f"standard error {error:.4f}; {chores:.4f} is for chores; {step * 1e3:.0f} ms a step"
     return Row(f"{measure}, by the clock", statistics.mean(ratios), target, detail)
 
 
@@ -72,7 +74,7 @@ def compare(measure, target, flags, rounds, beside="nothing", control=False, **v
     variables = job_environment(*flags, "--out", "run", **variables)
     tools = [beside, "autonvtx", *[beside] * control]
     runs = [timed(theirs, variables, rounds, tools) for _ in range(PROCESSES)]
-    yield clock_row(measure, runs, 1, target, share_of_looks(theirs, variables))
+    yield clock_row(measure, runs, 1, target, share_of_chores(theirs, variables))
     if control:
         yield clock_row("Control: its baseline beside itself", runs, 2)
     if shutil.which("valgrind"):

@@ -20,7 +20,9 @@ from autonvtx.plan import Settings
 from autonvtx.run_folder.layout import NO_STEP, PROGRESS, Progress
 from autonvtx.run_folder.requests import POLL_SECONDS
 
-_LOOK_EVERY_NS = int(POLL_SECONDS * 1e9)  # for requests, and for a rank that only names things
+_LOOK_EVERY_NS = int(POLL_SECONDS * 1e9)
+# A coast looks only for requests, so a rank that only names things is noticed this much later.
+LONGEST_COAST_NS = 4 * 10**9
 
 
 class Capture:
@@ -99,13 +101,14 @@ class Capture:
         self._publish()
 
     def coast_from(self, step: Step, lock: Lock) -> Coast | None:
-        """Up to the next window, or the next look for requests."""
+        """Up to the next window, or a request for one."""
         steps = self.schedule.steady_steps(step) if self.schedule else sys.maxsize
         may_change = self._identity.may_change_selection or self._board.watchers or self.discrete
         if steps <= 0 or may_change or not (fields := self._journal.progress_fields()):
             return None
         between = self._between_steps if self._board.emitting or self._has_run else None
-        return Coast(step.number, steps, self._next_look, fields, lock, between, self._steps_passed)
+        limits = step.number, steps, self._next_look, self._renew_coast
+        return Coast(*limits, fields, lock, between, self._steps_passed)
 
     def call_begins(self, name: str) -> None:
         """A worker's call. Calls that overlap, on any threads, share the first one's capture."""
@@ -138,6 +141,10 @@ class Capture:
     @property
     def _by_call(self) -> bool:
         return self.discrete and self._discrete_asked and self._tool.has_reports
+
+    def _renew_coast(self, now: int) -> int:
+        is_asked = self.schedule and self.takes_requests and self._requests.have_changed()
+        return 0 if is_asked or now >= self._next_look + LONGEST_COAST_NS else now + _LOOK_EVERY_NS
 
     def _between_steps(self, number: int) -> None:
         """With `_steps_passed`, what `step_ends` and `step_begins` do on a coast."""

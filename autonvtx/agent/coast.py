@@ -12,7 +12,7 @@ from time import monotonic_ns
 
 from autonvtx.run_folder.layout import Progress
 
-_MOST_STEPS = 64  # `stop` runs through those that are left.
+_MOST_STEPS = 512  # `stop` runs through those that are left.
 _FINISHED, _LAST, _CURRENT, _START = map(
     Progress._fields.index, ("finished", "last", "current", "current_start_ns")
 )
@@ -21,8 +21,9 @@ Lock = AbstractContextManager[object]
 
 
 class Coast:
-    """Lasts for `steps` turns from step `number`, or until `until_ns`, or until it is stopped.
+    """Lasts for `steps` turns from step `number`, or until it is stopped.
 
+    After `until_ns`, `renew` is given the time and answers with a new limit, or 0 to end it.
     `fields` are the numbers of the mapped progress file. `between` is called under `lock` with the
     number of the step that ends, and `on_stop` with how many have ended and when the last did.
     """
@@ -35,6 +36,7 @@ class Coast:
         "_lock",
         "_numbers",
         "_on_stop",
+        "_renew",
         "_until_ns",
     )
 
@@ -43,6 +45,7 @@ class Coast:
         number: int,
         steps: int,
         until_ns: int,
+        renew: Callable[[int], int],
         fields: memoryview,
         lock: Lock,
         between: Callable[[int], None] | None,
@@ -51,13 +54,15 @@ class Coast:
         self._numbers = range(number, number + min(steps, _MOST_STEPS))
         self._ending = iter(self._numbers)  # Taking from it is atomic.
         self._until_ns, self._fields, self._lock = until_ns, fields, lock
-        self._between, self._on_stop = between, on_stop
+        self._renew, self._between, self._on_stop = renew, between, on_stop
         self._before = number - 1 - fields[_FINISHED]  # steps that this launch has not finished
 
     def turn(self) -> bool:
         """Ends a step and begins the next, unless the coast is over. Returns whether it did."""
         if (now := monotonic_ns()) >= self._until_ns:
-            return False
+            self._until_ns = until_ns = self._renew(now)
+            if not until_ns:
+                return False
         if self._between is None:
             number = next(self._ending, None)
         else:

@@ -13,10 +13,16 @@ from autonvtx.run_folder import layout, requests
 class Requests:
     def __init__(self, journal: Journal, manual: bool) -> None:
         self._journal, self._manual = journal, manual
-        self._known = 0
+        self._path = requests.path_in(journal.folder)
+        self._known = self._known_bytes = 0
+
+    def have_changed(self) -> bool:
+        """Since the last `news`. Only on a local file system does the size show that at once."""
+        return self._size() != self._known_bytes
 
     def news(self, step: Step) -> list[Window]:
         """For the start of a step, once `requests.POLL_SECONDS` have passed."""
+        self._known_bytes = self._size()
         asked = requests.read(self._journal.folder)[self._known :]
         self._known += len(asked)
         for window in asked if step.ordinal > 1 else ():
@@ -32,3 +38,9 @@ class Requests:
                 os.close(os.open(self._journal.stem + layout.PROGRESS_SUFFIX, os.O_WRONLY))
             except OSError:
                 pass
+
+    def _size(self) -> int:
+        try:
+            return os.stat(self._path).st_size
+        except OSError:
+            return 0

@@ -2,11 +2,13 @@
 
 import collections
 import sys
+import time
 
 import torch
 from training import model, step
 
 from autonvtx.agent import wrappers
+from autonvtx.agent.capture import LONGEST_COAST_NS
 from autonvtx.agent.sites import BOARD
 
 OURS, NSYS = "autonvtx", "nsys"
@@ -64,11 +66,11 @@ def switch_to(tool):
     return switch
 
 
-def make_look_due():
-    """As when a quarter of a second has passed since autonvtx last looked for requests."""
+def make_due(chore):
+    """As if it were time for autonvtx to "look" for requests, or to "end" its coast."""
     session = BOARD.maker._session
-    session.counter.catch_up()
-    session.capture._next_look = 0
+    session.counter.coast._until_ns = 0
+    session.capture._next_look = time.monotonic_ns() - (chore == "end") * LONGEST_COAST_NS
 
 
 def tools_in_a_step():

@@ -65,7 +65,7 @@ def pause_in_end(frame, event, argument):
     if frame.f_code is StepCounter.end.__code__:
         ending.set(); forked.wait()
 def other():
-    sys.setprofile(pause_in_end); updates(100)
+    sys.setprofile(pause_in_end); updates(1000)
 def fork():
     threading.Thread(target=other).start(); ending.wait()
     if child := os.fork(): forked.set()
@@ -75,7 +75,7 @@ updates(3)
 if child := update(fork): sys.exit(os.waitpid(child, 0)[1])
 os._exit(0)
 """
-    assert finished_steps(job, program) == [104]
+    assert finished_steps(job, program) == [1004]
 
 
 def test_no_step_is_lost_between_threads(job):

@@ -15,7 +15,7 @@ from autonvtx.agent.sites import Switchboard
 from autonvtx.agent.steps import Reading, StepCounter
 from autonvtx.agent.tools.base import Tool
 from autonvtx.plan import Plan, Settings, StepSource, Window
-from autonvtx.run_folder import layout
+from autonvtx.run_folder import layout, requests
 from autonvtx.run_folder.reader import read_progress
 
 SOURCE, HIGHER = StepSource("optimizer", 10, ()), StepSource("trainer", 20, ())
@@ -50,6 +50,10 @@ class Process:
             self.turn()
         elif action == "wait":
             self.now += SECOND
+        elif action == "request":
+            number = self.progress().finished
+            requests.add(self.journal.folder, Window(number + 2, number + 3))
+            self.now += SECOND
         elif action == "outrank":
             self.counter.claim(HIGHER)
         elif isinstance(action, str):
@@ -59,6 +63,9 @@ class Process:
                 self.counter.go_on_from(-action)
         else:
             self.counter.begin(Reading(finished=action))
+        return self.progress()
+
+    def progress(self):
         return read_progress(Path(self.journal.stem + layout.PROGRESS_SUFFIX))
 
 
@@ -81,7 +88,7 @@ def window(first, length, relative):
 
 
 WINDOW = st.builds(window, st.integers(1, 30), st.none() | st.integers(0, 6), st.booleans())
-OTHER = st.sampled_from(["begin", "end", "abandon", "catch_up", "wait", "outrank"])
+OTHER = st.sampled_from(["begin", "end", "abandon", "catch_up", "wait", "request", "outrank"])
 STRETCH = st.tuples(st.integers(0, 12), OTHER | st.integers(-20, 20))
 
 
@@ -96,3 +103,16 @@ def test_most_steps_coast_outside_a_window_and_inside():
     seen, coasted = play(windows, actions, coasts=True)
     assert seen == play(windows, actions, coasts=False)[0]
     assert coasted > 290
+
+
+def test_a_coast_outlasts_looks_that_find_nothing_and_ends_for_a_request():
+    actions = [*["turn"] * 5, "wait", *["turn"] * 5]
+    assert play((), actions, coasts=True)[1] == 9
+    actions += ["request", *["turn"] * 5]
+    seen = play((), actions, coasts=True)[0]
+    assert seen == play((), actions, coasts=False)[0]
+    assert mock.call.start() in seen[1]
+
+
+def test_a_coast_of_slow_steps_ends_to_look_for_the_rank():
+    assert play((), ["turn", *["wait", "turn"] * 10], coasts=True)[1] == 8
