@@ -22,8 +22,9 @@ class Requests:
 
     def news(self, step: Step) -> list[Window]:
         """For the start of a step, once `requests.POLL_SECONDS` have passed."""
-        self._known_bytes = self._size()
-        asked = requests.read(self._journal.folder)[self._known :]
+        size, everything = self._size(), requests.read(self._journal.folder)
+        self._known_bytes = size if everything else 0  # The read may have failed.
+        asked = everything[self._known :]
         self._known += len(asked)
         for window in asked if step.ordinal > 1 else ():
             if step.position(window) > window.first:

@@ -122,6 +122,11 @@ PROGRAM = """
         losses[1].backward()
     print(grows(keeps_its_loss))
     held.sum().backward()
+
+    before = sys.getallocatedblocks()
+    for _ in range(200):  # as in DataParallel, with the collector still off
+        thread = threading.Thread(target=chain, args=(x,)); thread.start(); thread.join()
+    print(sys.getallocatedblocks() - before > 3000)
 """
 
 

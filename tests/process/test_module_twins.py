@@ -55,3 +55,34 @@ def test_a_fault_in_any_part_is_told_and_harms_nothing(job, runs, twin):
     faulty = json.loads(result.stdout)
     assert faulty["gradients"] == runs["plain"]["gradients"]
     assert faulty["growth"] < runs["plain"]["growth"] + 20
+
+
+@pytest.mark.parametrize("twin", ["python", "compiled"])
+def test_calls_that_end_out_of_order_as_with_greenlets(job, runs, twin):
+    job.write(
+        "serve.py",
+        """
+        import sys, threading, torch, autonvtx
+        from autonvtx.agent.frameworks.modules import calls, ranges
+        from autonvtx.agent.patcher import site_of
+        if sys.argv[1] == "python": ranges._calls = calls
+        autonvtx.install(modules=True, builtin=False, out="run")
+        module, models = torch.nn.Identity(), []
+        ranges.Passes.end_failed = lambda _: models.append(1)
+        module(None)
+        probe = site_of(torch.nn.Module.__call__).probe
+        def serve():
+            outer = probe.enter((module,), {})
+            for _ in range(8000):
+                middle, inner = probe.enter((module,), {}), probe.enter((module,), {})
+                probe.leave(outer); probe.leave(inner)
+                outer = middle
+            probe.leave(outer)
+            del outer, middle, inner
+            module(None)
+        threading.stack_size(128 * 1024)
+        thread = threading.Thread(target=serve); thread.start(); thread.join()
+        print(len(models))
+        """,
+    )
+    assert job.python("serve.py", twin, env=CHECKED).stdout == "3\n"

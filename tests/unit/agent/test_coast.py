@@ -116,3 +116,14 @@ def test_a_coast_outlasts_looks_that_find_nothing_and_ends_for_a_request():
 
 def test_a_coast_of_slow_steps_ends_to_look_for_the_rank():
     assert play((), ["turn", *["wait", "turn"] * 10], coasts=True)[1] == 8
+
+
+def test_a_request_is_read_again_after_a_failed_read(tmp_path):
+    process = Process(tmp_path, (), coasts=True)
+    process.do("begin")
+    requests.add(process.journal.folder, Window(5, 6))
+    with mock.patch.object(requests, "open", side_effect=OSError, create=True):
+        assert process.capture._requests.news(process.counter.step) == []
+    assert process.capture._requests.have_changed()
+    assert process.capture._requests.news(process.counter.step) == [Window(5, 6)]
+    assert not process.capture._requests.have_changed()

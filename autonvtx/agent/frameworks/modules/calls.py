@@ -9,7 +9,7 @@ module's backward lasts from its first hooked node until a hooked node that is n
 from __future__ import annotations
 
 from collections.abc import Callable
-from sys import getrefcount
+from sys import getrefcount, maxsize
 from types import MethodType
 from typing import Any
 
@@ -31,7 +31,7 @@ class _Call:
     parent: _Call | None
     first: int  # The sequence numbers of its nodes run from `first` to just before `past`.
     past: int
-    thread: _Thread
+    thread: _Thread | None  # while it is open
     end: Any
     token: Any
 
@@ -39,24 +39,25 @@ class _Call:
 class _Hook:
     """Serves one node after another, as making and freeing hooks costs more than using them."""
 
-    __slots__ = ("carrier", "kit", "number", "owner", "table", "unused")
+    __slots__ = ("kit", "number", "owner")
+    kit: Kit
     owner: _Call
     number: int
 
-    def __init__(self, kit: Kit) -> None:
-        self.kit = kit
-        self.carrier, self.table = kit.new_carrier()
-        self.unused = getrefcount(self.table)  # Each node that has it adds one.
+
+# A hook, the tensor that carries it to a node, and that tensor's table of hooks.
+_Carried = tuple[_Hook, Any, dict[int, Any]]
 
 
 class _Thread:
-    __slots__ = ("at", "call", "hooked", "hooks", "hooks_now", "seen", "seen_at")
+    __slots__ = ("at", "call", "hooked", "hooks", "hooks_now", "seen", "seen_at", "unused")
 
     def __init__(self) -> None:
         self.call: _Call | None = None
         self.hooks_now = False
-        self.hooks: list[_Hook] = []  # a ring, in which the one at `at` was used last
+        self.hooks: list[_Carried] = []  # a ring, in which the one at `at` was used last
         self.at = 0
+        self.unused = maxsize  # the fewest references to a table; each node that has it adds one
         # Sequence numbers, kept past a model's call as one tensor may be passed in every call.
         self.hooked: set[int] = set()
         # The id of the last tensor looked at, and `now` then. Only a new node can replace its node.
@@ -91,7 +92,7 @@ def _enter(kit: Kit, args: Args, kwargs: Kwargs) -> _Call | None:
         elif thread.hooks_now and (
             now != thread.seen_at or len(args) != 2 or id(args[1]) != thread.seen
         ):
-            _hook(kit, args[1:], parent, now, _MOST_LEVELS)
+            _hook(kit, thread, args[1:], parent, now, _MOST_LEVELS)
         begin, call.end = place.forward or kit.forward_pair(place)
         call.token = begin()
     except Exception as error:
@@ -102,58 +103,67 @@ def _enter(kit: Kit, args: Args, kwargs: Kwargs) -> _Call | None:
 
 
 def _returned(kit: Kit, call: _Call | None, result: Any) -> None:
-    if call:
-        call.thread.call = call.parent
+    if call and (thread := _close(call)):
         try:
             call.past = now = kit.next_number()
-            if now > call.first and call.thread.hooks_now:
-                _hook(kit, (result,), call, now, _MOST_LEVELS)
+            if now > call.first and thread.hooks_now:
+                _hook(kit, thread, (result,), call, now, _MOST_LEVELS)
         except Exception as error:
             kit.error("following a module's backward", error)
         call.end(call.token)
 
 
 def _leave(call: _Call | None) -> None:
-    if call:
-        call.thread.call = call.parent
+    if call and _close(call):
         call.end(call.token)
 
 
-def _hook(kit: Kit, values: tuple[Any, ...], owner: _Call, now: int, levels: int) -> None:
+def _close(call: _Call) -> _Thread | None:
+    thread, call.thread, parent = call.thread, None, call.parent
+    while parent and not parent.thread:  # Greenlets end their calls in any order.
+        parent = parent.parent
+    if thread:
+        thread.call = parent
+    return thread
+
+
+def _hook(
+    kit: Kit, thread: _Thread, values: tuple[Any, ...], owner: _Call, now: int, levels: int
+) -> None:
     """Hooks the nodes that made `values`, each of them once."""
-    thread = owner.thread
     for value in values:
         if now == thread.seen_at and id(value) == thread.seen:
             continue
         kind = type(value)
         if kind is not kit.tensor and not issubclass(kind, kit.tensor):
             if levels and issubclass(kind, (tuple, list, dict)):
-                _hook(kit, kit.values_in(value), owner, now, levels - 1)
+                _hook(kit, thread, kit.values_in(value), owner, now, levels - 1)
         elif kit.is_watched(value):
             with kit.unwatched():
-                _hook(kit, (value,), owner, now, 0)
+                _hook(kit, thread, (value,), owner, now, 0)
         elif (node := value.grad_fn) is not None:
             thread.seen, thread.seen_at = id(value), now
             if (number := node._sequence_nr()) in thread.hooked:
                 continue
             if number < now:  # Else it is another thread's, and this one has yet to use it.
                 thread.hooked.add(number)
-            hook = _unused_hook(kit, thread)
-            hook.owner, hook.number = owner, number
-            if not hook.table:  # It is new, or was withdrawn.
-                hook.table[0] = MethodType(_node_runs, hook)
-            node._register_hook_dict(hook.carrier)
+            hook, carrier, table = _unused_hook(kit, thread)
+            hook.kit, hook.owner, hook.number = kit, owner, number
+            if not table:  # It is new, or was withdrawn.
+                table[0] = MethodType(_node_runs, hook)
+            node._register_hook_dict(carrier)
 
 
-def _unused_hook(kit: Kit, thread: _Thread) -> _Hook:
+def _unused_hook(kit: Kit, thread: _Thread) -> _Carried:
     hooks = thread.hooks
     # The second try passes a node that outlives the steps.
     for _ in range(2 if hooks else 0):
         thread.at = (thread.at + 1) % len(hooks)
-        if getrefcount((hook := hooks[thread.at]).table) == hook.unused:
-            return hook
-    hooks.insert(thread.at, hook := _Hook(kit))
-    return hook
+        if getrefcount((carried := hooks[thread.at])[2]) == thread.unused:
+            return carried
+    hooks.insert(thread.at, carried := (_Hook(), *kit.new_carrier()))
+    thread.unused = min(thread.unused, getrefcount(carried[2]))
+    return carried
 
 
 def _node_runs(hook: _Hook, gradient: object) -> None:

@@ -37,7 +37,7 @@ typedef struct {
     PyObject_HEAD
     Call *call;
     PyObject *hooks, *hooked;
-    Py_ssize_t at;
+    Py_ssize_t at, unused;
     void *seen;
     long long seen_at;
     int hooks_now;
@@ -58,7 +58,6 @@ typedef struct {
     PyObject *kit, *carrier, *table;
     Call *owner;
     long long number;
-    Py_ssize_t unused;
 } Hook;
 
 static int traverse_thread(PyObject *self, visitproc visit, void *arg) {
@@ -66,17 +65,33 @@ static int traverse_thread(PyObject *self, visitproc visit, void *arg) {
     return 0;
 }
 
+/* Each hook and its table refer to each other. A hook that a node still has goes on working. */
+static void replace_hooks(Thread *thread, PyObject *others) {
+    OWNED PyObject *hooks = thread->hooks;
+    thread->hooks = others;
+    for (Py_ssize_t at = 0; hooks && at < PyList_GET_SIZE(hooks); at++) {
+        Hook *hook = (Hook *)PyList_GET_ITEM(hooks, at);
+        Py_CLEAR(hook->carrier);
+        Py_CLEAR(hook->table);
+    }
+}
+
 static void destroy_thread(PyObject *self) {
     Thread *thread = (Thread *)self;
     PyObject_GC_UnTrack(self);
     Py_XDECREF(thread->call);
-    Py_XDECREF(thread->hooks);
+    replace_hooks(thread, NULL);
     Py_XDECREF(thread->hooked);
     PyObject_GC_Del(self);
 }
 
 static void destroy_call(PyObject *self) {
     Call *call = (Call *)self;
+    while (call->parent && Py_REFCNT(call->parent) == 1) { /* Recursion could fill the stack. */
+        OWNED Call *parent = call->parent;
+        call->parent = parent->parent;
+        parent->parent = NULL;
+    }
     Py_XDECREF(call->parent);
     Py_XDECREF(call->thread);
     Py_XDECREF(call->place);
@@ -228,7 +243,7 @@ static PyObject *node_runs(PyObject *self, PyObject *const *Py_UNUSED(args),
 
 /* Edges */
 
-static Hook *new_hook(PyObject *kit) {
+static Hook *new_hook(PyObject *kit, Thread *thread) {
     OWNED Hook *hook = (Hook *)PyType_GenericAlloc(&hook_type, 0);
     OWNED PyObject *pair = hook ? PyObject_CallNoArgs(KIT(new_carrier)) : NULL;
     PyObject *carrier, *table;
@@ -238,7 +253,7 @@ static Hook *new_hook(PyObject *kit) {
     hook->carrier = Py_NewRef(carrier);
     hook->table = Py_NewRef(table);
     Py_CLEAR(pair);
-    hook->unused = Py_REFCNT(table);
+    thread->unused = Py_MIN(thread->unused, Py_REFCNT(table));
     return (Hook *)Py_NewRef(hook);
 }
 
@@ -247,9 +262,9 @@ static Hook *unused_hook(PyObject *kit, Thread *thread) {
     for (int tries = count ? 2 : 0; tries; tries--) {
         thread->at = (thread->at + 1) % count;
         Hook *hook = (Hook *)PyList_GET_ITEM(thread->hooks, thread->at);
-        if (Py_REFCNT(hook->table) == hook->unused) return (Hook *)Py_NewRef(hook);
+        if (Py_REFCNT(hook->table) == thread->unused) return (Hook *)Py_NewRef(hook);
     }
-    OWNED Hook *hook = new_hook(kit);
+    OWNED Hook *hook = new_hook(kit, thread);
     if (!hook || PyList_Insert(thread->hooks, thread->at, (PyObject *)hook) < 0) return NULL;
     return (Hook *)Py_NewRef(hook);
 }
@@ -314,6 +329,7 @@ static Thread *this_thread(PyObject *kit) {
     OWNED Thread *thread = (Thread *)PyType_GenericAlloc(&thread_type, 0);
     if (!thread || !(thread->hooked = PySet_New(NULL))) return NULL;
     if (!(thread->hooks = PyList_New(0))) return NULL;
+    thread->unused = PY_SSIZE_T_MAX;
     if (PyObject_SetAttr(KIT(local), NAME(thread), (PyObject *)thread) < 0) return NULL;
     return (Thread *)Py_NewRef(thread);
 }
@@ -323,8 +339,11 @@ static int begin_model(PyObject *kit, Thread *thread) {
     if (!may_hook) return -1;
     thread->hooks_now = may_hook == Py_True;
     thread->seen = NULL;
-    Py_ssize_t count = PyList_GET_SIZE(thread->hooks);
-    if (count > MOST_HOOKS && PyList_SetSlice(thread->hooks, 0, count, NULL) < 0) return -1;
+    if (PyList_GET_SIZE(thread->hooks) > MOST_HOOKS) {
+        PyObject *none = PyList_New(0);
+        if (!none) return -1;
+        replace_hooks(thread, none);
+    }
     return PySet_GET_SIZE(thread->hooked) > MOST_REMEMBERED ? PySet_Clear(thread->hooked) : 0;
 }
 
@@ -367,7 +386,9 @@ static PyObject *end_call(PyObject *kit, PyObject *token, PyObject *result) {
     if (!Py_IS_TYPE(token, &call_type) || !call->thread) Py_RETURN_NONE;
     OWNED Thread *thread = call->thread;
     call->thread = NULL;
-    Py_XSETREF(thread->call, (Call *)Py_XNewRef(call->parent));
+    Call *open = call->parent;
+    while (open && !open->thread) open = open->parent;
+    Py_XSETREF(thread->call, (Call *)Py_XNewRef(open));
     if (result) {
         int failed = next_number(kit, &call->past);
         if (!failed && call->past > call->first && thread->hooks_now)
