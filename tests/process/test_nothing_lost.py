@@ -240,3 +240,13 @@ def test_200_short_lived_children(job):
     assert result.stdout == "{0}\n" and len(result.stderr.splitlines()) < 12
     assert sorted(r.payload for r in job.ranges()) == list(range(0, 200, 4))
     assert len(read_run(job.out).processes) == 50
+
+
+def test_nvtx_ranges_with_no_profiler_attached_are_no_error(job):
+    job.write("train.py", "def step(n): pass\nfor n in range(3): step(n)\nprint('done')\n")
+    job.write("app.yaml", "rules: [__main__:step]\nstep: __main__:step\n")
+    result = job.run(
+        "--tool", "nvtx", "--rules", "app.yaml", "--steps", "2", "--", PYTHON, "train.py"
+    )
+    assert result.stdout == "done\n" and "internal error" not in result.stderr
+    assert "never called" not in result.stderr

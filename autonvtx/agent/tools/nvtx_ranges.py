@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from threading import get_ident
-from types import MethodType, SimpleNamespace
+from types import MethodType
 from typing import Any
 
 from autonvtx.agent import libraries
@@ -73,20 +73,20 @@ def open_capture_in_child() -> None:
 
 
 @functools.cache
-def _calls_of(name: str, overlaps: bool) -> Pair:
+def _calls_of(domain: Any, overlaps: bool) -> Pair:
     """All of a domain's ranges share them, so that they stay in the processor's caches."""
-    domain = load_nvtx().get_domain(name)
     if overlaps:
         return domain.start_range, domain.end_range
     # `next(pops, token)` pops and drops the token, with no Python frame as for a lambda.
     return domain.push_range, MethodType(next, iter(domain.pop_range, object()))
 
 
-def _describer(label: Label) -> Callable[..., Any]:
-    """Makes a range's attributes from its payload. With no profiler attached, they are None."""
+def _parts_of(label: Label) -> tuple[Any, Any, Callable[..., Any]]:
+    """Begin, end, and what makes the attributes from a payload: None, with no profiler attached."""
     domain = load_nvtx().get_domain(label.domain)
     color = _OPAQUE | (_DEFAULT_COLOR if label.color is None else label.color)
-    return functools.partial(domain.get_event_attributes, label.name, color, label.category)
+    describe = functools.partial(domain.get_event_attributes, label.name, color, label.category)
+    return *_calls_of(domain, label.overlaps), describe
 
 
 class DomainRanges(Tool):
@@ -94,19 +94,23 @@ class DomainRanges(Tool):
         self._step: Any = None
 
     def pair(self, label: Label) -> Pair:
-        describe, (begin, end) = _describer(label), _calls_of(label.domain, label.overlaps)
+        begin, end, describe = _parts_of(label)
         if label.payload:
             return lambda payload: begin(describe(payload)), end
-        return MethodType(begin, describe() or SimpleNamespace()), end  # lighter than a partial
+        if (attributes := describe()) is None:
+            return functools.partial(begin, None), end
+        return MethodType(begin, attributes), end  # lighter than a partial
 
     @functools.cached_property
     def _steps(self) -> tuple[Any, Any, Any]:
         """One set of attributes serves all steps, as they begin one at a time."""
-        return *_calls_of(STEP.domain, STEP.overlaps), _describer(STEP)() or SimpleNamespace()
+        begin, end, describe = _parts_of(STEP)
+        return begin, end, describe()
 
     def begin_step(self, number: int) -> None:
         begin, _, attributes = self._steps
-        attributes.payload = number
+        if attributes is not None:
+            attributes.payload = number
         self._step = begin(attributes)
 
     def end_step(self, number: int, finished: bool) -> None:
