@@ -53,6 +53,7 @@ $(VENV)/.tests: $(VENV)/.project requirements/test.txt requirements/lint.txt
 	$(INSTALL) -r requirements/test.txt -r requirements/lint.txt
 	touch $@
 
-$(VENV)/.frameworks: $(VENV)/.project requirements/frameworks.txt
+$(VENV)/.frameworks: $(VENV)/.project requirements/frameworks.txt requirements/megatron.txt
 	$(INSTALL) -r requirements/frameworks.txt
+	$(INSTALL) --no-deps --ignore-requires-python -r requirements/megatron.txt
 	touch $@

@@ -1,4 +1,4 @@
-# Megatron-Core is megatron.core. Megatron-LM's loop, megatron.training, is not in its wheel.
+# Megatron-Core is megatron.core. Megatron-LM's loop, megatron.training, is in its wheel from 0.17.
 domain: megatron
 rules:
   - target: &schedules

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from tests.frameworks.launches import (
@@ -56,7 +54,7 @@ def test_losses_are_unchanged(recorded, plain):
     assert_same_losses(recorded, plain)
 
 
-def test_every_target_of_the_wheel_is_called(recorded):
+def test_every_target_of_the_core_is_called(recorded):
     unused = unused_targets("megatron", recorded)
     assert {target for target in unused if not target.startswith("megatron.training.")} == set()
 
@@ -72,11 +70,9 @@ def test_under_nsys(tmp_path_factory, nsys, plain):
     assert_same_losses(launch, plain)
 
 
-@pytest.mark.skipif("MEGATRON_LM" not in os.environ, reason="MEGATRON_LM names no checkout")
-def test_megatron_lm_from_a_checkout(tmp_path_factory):
+def test_a_step_is_one_iteration_of_megatron_lm(tmp_path_factory):
     command = python("megatron_lm.py", "fresh", "resumed")
-    env = {"PYTHONPATH": os.environ["MEGATRON_LM"]}
-    launch = Launch(tmp_path_factory, *command, options=("--steps", WINDOWS), env=env)
+    launch = Launch(tmp_path_factory, *command, options=("--steps", WINDOWS))
     (fresh,), (resumed,) = launch.of("fresh"), launch.of("resumed")
     assert_steps_match(fresh)
     assert_steps_match(resumed, [4])
@@ -84,4 +80,4 @@ def test_megatron_lm_from_a_checkout(tmp_path_factory):
     assert fresh.phases(3, "megatron") >= {"evaluation", "checkpoint"}
     assert fresh.phases(4) == TRAINING_PHASES | {"communication"}
     assert not any("megatron.training." in each for each in unused_targets("megatron", launch))
-    assert_same_losses(launch, Launch(tmp_path_factory, *command, env=env))
+    assert_same_losses(launch, Launch(tmp_path_factory, *command))

@@ -1,4 +1,4 @@
-"""Megatron-LM's own `pretrain`, from a checkout on PYTHONPATH, around a tiny model."""
+"""Megatron-LM's own `pretrain`, around a tiny model."""
 
 import sys
 from unittest import mock
@@ -57,7 +57,7 @@ def run(name, *flags):
 
 
 def fresh():
-    run("fresh", "--iterations-to-skip", "1")  # That is step 2.
+    run("fresh", "--iterations-to-skip", "2")
 
 
 def resumed():
