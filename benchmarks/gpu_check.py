@@ -12,7 +12,7 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-from autonvtx.nsys_program import find_nsys
+from autonvtx.nsys.program import find_nsys
 
 JOB = Path(__file__).parent / "jobs" / "marked_kernels.py"
 SPINS_FOR_EACH_STEP = {"forward": 1, "backward": 2, "optimizer": 3}

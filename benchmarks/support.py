@@ -10,9 +10,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from autonvtx.agent.frameworks.modules import calls
-from autonvtx.agent.tools.recorder import cursor
-from autonvtx.nsys_program import find_nsys
+from autonvtx.agent.integrations.modules import calls
+from autonvtx.agent.sinks.recorder import cursor
+from autonvtx.nsys.program import find_nsys
 from autonvtx.run_folder.reader import read_run
 
 REPOSITORY = Path(__file__).resolve().parents[1]

@@ -7,7 +7,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from autonvtx.agent.capture import LONGEST_COAST_NS
+from autonvtx.agent.windows.captures import LONGEST_COAST_NS
 from autonvtx.run_folder.requests import POLL_SECONDS
 from benchmarks.support import (
     JOBS,

@@ -27,7 +27,7 @@ def _load_by_location():
     # type: () -> None
     """Imports the package without putting its neighbours on this interpreter's path."""
     package = os.path.dirname(_FOLDER)
-    if not os.path.exists(os.path.join(package, "plan.py")):
+    if not os.path.exists(os.path.join(package, "py.typed")):
         package = os.path.join(package, "autonvtx")  # a checkout
     for name in list(sys.modules):
         if name.partition(".")[0] == "autonvtx":

@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from autonvtx.agent.tools.recorder.cursor import COMPILED
+from autonvtx.agent.sinks.recorder.cursor import COMPILED
 from tests.support import needs
 from tests.support.jobs import Job
 from tests.support.nsight import Nsys

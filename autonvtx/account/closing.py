@@ -12,8 +12,8 @@ from autonvtx.account import wording
 from autonvtx.account.processes import Finding, Process
 from autonvtx.account.rules import rule_findings
 from autonvtx.account.windows import setting_findings, window_findings
-from autonvtx.errors import UsageError
-from autonvtx.messages import say
+from autonvtx.common.errors import UsageError
+from autonvtx.common.messages import say
 from autonvtx.plan import Plan
 from autonvtx.run_folder import claim, layout, owners, requests
 from autonvtx.run_folder.reader import Run, read_run

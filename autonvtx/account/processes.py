@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from autonvtx.account import wording
 from autonvtx.plan import Plan
-from autonvtx.roles import role_matches
+from autonvtx.plan.selection import role_matches
 from autonvtx.run_folder import owners
 from autonvtx.run_folder.reader import ProcessLog, Run
 

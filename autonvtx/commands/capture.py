@@ -7,9 +7,9 @@ import shlex
 from pathlib import Path
 
 from autonvtx.account import wording
-from autonvtx.errors import UsageError
+from autonvtx.common.errors import UsageError
+from autonvtx.common.messages import say
 from autonvtx.launch.asking import ask_for_steps
-from autonvtx.messages import say
 
 _MOST_STEPS = 10**9
 

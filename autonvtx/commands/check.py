@@ -12,12 +12,12 @@ from collections.abc import Iterable
 from autonvtx.commands.checking import verdicts
 from autonvtx.commands.checking.script import Outline
 from autonvtx.commands.checking.verdicts import Subject, Verdict, subjects_of
-from autonvtx.commands.checking.worker import judge_apart
+from autonvtx.commands.checking.worker import check_apart
 from autonvtx.commands.options import add_setting_flags, flags_from_arguments, plan_from_arguments
+from autonvtx.common.errors import UsageError
+from autonvtx.common.messages import printable
 from autonvtx.config.resolve import named_sources
 from autonvtx.config.sources import SUFFIXES
-from autonvtx.errors import UsageError
-from autonvtx.messages import printable
 
 _STATUS_WIDTH = len(verdicts.LATER)
 
@@ -43,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> int:
     chosen.sort(key=lambda index: subjects[index].selector.pack or "")
     judged = zip(
         (subjects[index] for index in chosen),
-        judge_apart(plan, chosen, arguments.script),
+        check_apart(plan, chosen, arguments.script),
         strict=True,
     )
     failed = False

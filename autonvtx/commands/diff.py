@@ -6,8 +6,8 @@ import argparse
 import math
 from pathlib import Path
 
-from autonvtx.errors import UsageError
-from autonvtx.messages import say
+from autonvtx.common.errors import UsageError
+from autonvtx.common.messages import say
 from autonvtx.report import comparison_text
 from autonvtx.report.comparison import Comparison, compare, pair_roles
 from autonvtx.report.output import output_to

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from autonvtx.common.messages import printable
 from autonvtx.launch.diagnosis import checks
-from autonvtx.messages import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

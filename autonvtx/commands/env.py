@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import shlex
 
-from autonvtx import locations, transport
 from autonvtx.commands.options import add_setting_flags, plan_from_arguments
-from autonvtx.errors import UsageError
+from autonvtx.common import locations
+from autonvtx.common.errors import UsageError
 from autonvtx.launch.environment import is_disabled
+from autonvtx.plan import transport
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

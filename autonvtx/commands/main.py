@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from autonvtx import __version__
-from autonvtx.errors import UsageError
-from autonvtx.messages import say
+from autonvtx.common.errors import UsageError
+from autonvtx.common.messages import say
 
 # Each is a module here with `add_arguments(parser)` and `execute(arguments) -> int`.
 VERBS = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 
+from autonvtx.common.messages import say
 from autonvtx.config.resolve import SETTING_NAMES, resolve_plan, variable_for
-from autonvtx.messages import say
 from autonvtx.plan import TOOLS, Plan
 
 

@@ -6,7 +6,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-from autonvtx.messages import say
+from autonvtx.common.messages import say
 from autonvtx.report.output import output_to
 from autonvtx.report.readers import open_recording
 

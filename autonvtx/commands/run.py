@@ -6,7 +6,7 @@ import argparse
 import shlex
 
 from autonvtx.commands.options import add_setting_flags, plan_from_arguments
-from autonvtx.errors import UsageError
+from autonvtx.common.errors import UsageError
 from autonvtx.launch import process
 from autonvtx.launch.environment import is_disabled
 from autonvtx.launch.supervise import supervise

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from autonvtx.common.errors import UsageError
 from autonvtx.config.nodes import did_you_mean, quoted
-from autonvtx.errors import UsageError
 
 # The CSS colour keywords, and the one name that the nvtx package adds to them.
 _TABLE = """

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from autonvtx.common.errors import UsageError
 from autonvtx.config.colors import parse_color
 from autonvtx.config.labels import parse_domain, read_label
 from autonvtx.config.nodes import Node, optional
 from autonvtx.config.selectors import parse_target
-from autonvtx.errors import UsageError
-from autonvtx.expressions import literal_template
 from autonvtx.plan import Rule, Selector
+from autonvtx.plan.expressions import literal_template
 
 _SHARED_KEYS = ("module", "domain", "category", "color", "_comment")
 GROUP_KEYS = ("functions", *_SHARED_KEYS)

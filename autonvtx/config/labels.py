@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
+from autonvtx.common.errors import UsageError
 from autonvtx.config.nodes import Node
-from autonvtx.errors import UsageError
-from autonvtx.expressions import parse_template
 from autonvtx.plan import OWN_DOMAIN
+from autonvtx.plan.expressions import parse_template
 
 
 def read_label(node: Node | None, parse: Callable[[str], str] = str) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
-from autonvtx.errors import UsageError
+from autonvtx.common.errors import UsageError
 
 T = TypeVar("T")
 

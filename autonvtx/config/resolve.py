@@ -7,11 +7,11 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from autonvtx.common.errors import UsageError
 from autonvtx.config.nodes import did_you_mean
 from autonvtx.config.rule_file import RuleFile, read_rule_file
 from autonvtx.config.settings import PARSERS, as_text
 from autonvtx.config.sources import Source, builtin_packs, find_sources
-from autonvtx.errors import UsageError
 from autonvtx.plan import USER_STEP_PRIORITY, Plan, Settings
 
 SETTING_NAMES = ("rules", *PARSERS)

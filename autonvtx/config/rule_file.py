@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any, NamedTuple
 
+from autonvtx.common.messages import say
 from autonvtx.config import settings
 from autonvtx.config.colors import parse_color
 from autonvtx.config.document import read_document
@@ -21,7 +22,6 @@ from autonvtx.config.selectors import (
 )
 from autonvtx.config.sources import Source
 from autonvtx.config.step_rules import read_step_sources
-from autonvtx.messages import say
 from autonvtx.plan import Rule, StepSource
 
 FILE_KEYS = ("domain", "requires", "rules", "step", "capture")

@@ -6,11 +6,11 @@ import re
 import unicodedata
 from typing import NamedTuple
 
+from autonvtx.common.errors import UsageError
 from autonvtx.config.nodes import Node, optional, quoted
 from autonvtx.config.settings import one_of, parse_switch
-from autonvtx.errors import UsageError
-from autonvtx.expressions import parse_path
 from autonvtx.plan import KINDS, Conditions, Selector
+from autonvtx.plan.expressions import parse_path
 
 SELECTOR_KEYS = (
     "target",

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+from autonvtx.common.errors import UsageError
+from autonvtx.common.variables import TRUE_WORDS
 from autonvtx.config.nodes import did_you_mean, quoted
-from autonvtx.errors import UsageError
 from autonvtx.plan import ALL_MODULE_LEVELS, TOOLS, Window
-from autonvtx.variables import TRUE_WORDS
 
 MAX_RANKS = 65_536
 FALSE_WORDS = ("0", "false", "no", "off")

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from autonvtx.common.errors import UsageError
+from autonvtx.common.locations import packs_folder
 from autonvtx.config.nodes import closest
-from autonvtx.errors import UsageError
-from autonvtx.locations import packs_folder
 
 SUFFIXES = (".yaml", ".yml", ".json")
 

@@ -6,10 +6,10 @@ import math
 import time
 from pathlib import Path
 
-from autonvtx import nsys_command
 from autonvtx.account import wording
 from autonvtx.account.processes import processes_of
-from autonvtx.errors import UsageError
+from autonvtx.common.errors import UsageError
+from autonvtx.nsys import command as nsys_command
 from autonvtx.plan import Plan, Window
 from autonvtx.run_folder import layout, owners, requests
 from autonvtx.run_folder.layout import Progress

@@ -13,11 +13,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from autonvtx import __version__, locations, nsys_command, variables
-from autonvtx.agent.tools.recorder.cursor import Cursor, fastest_cursor
+from autonvtx import __version__
+from autonvtx.agent.sinks.recorder.cursor import Cursor, fastest_cursor
+from autonvtx.common import locations, variables
 from autonvtx.launch.environment import is_disabled, job_environment
 from autonvtx.launch.under_nsys import has_nvtx_domains
-from autonvtx.nsys_program import find_nsys
+from autonvtx.nsys import command as nsys_command
+from autonvtx.nsys.program import find_nsys
 from autonvtx.plan import Plan, Rule, Selector
 
 _FRAMEWORKS = (

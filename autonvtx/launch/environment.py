@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from autonvtx import locations, transport, variables
+from autonvtx.common import locations, variables
 from autonvtx.launch.process import inherited_environment
-from autonvtx.plan import Plan
+from autonvtx.plan import Plan, transport
 
 
 def is_disabled() -> bool:

@@ -12,24 +12,16 @@ import json
 import os
 import signal
 import socket
-import sys
 from typing import NoReturn
 
-from autonvtx import locations
+from autonvtx.common import locations
 from autonvtx.launch import process
 from autonvtx.launch.relay import RELAYED
-
-_BOOT = (
-    "import sys; sys.path = [*filter(None, sys.path), sys.argv[1]]; "
-    "from autonvtx.launch.job_parent import main; main()"
-)
 
 
 def command_line(line: int, command: list[str]) -> list[str]:
     """`line` is an inherited socket on which `hand_over` has been called."""
-    # With -S neither way in starts the agent here.
-    home = os.path.dirname(locations.PACKAGE)
-    return [sys.executable, "-S", "-c", _BOOT, home, str(line), *command]
+    return [*locations.python_without_agent(__name__), str(line), *command]
 
 
 def hand_over(line: socket.socket, news: int, signals: process.SignalState) -> None:
@@ -39,11 +31,11 @@ def hand_over(line: socket.socket, news: int, signals: process.SignalState) -> N
     socket.send_fds(line, [message.encode()], [news, *streams])
 
 
-def main() -> NoReturn:
+def main(descriptor_of_line: str, *command: str) -> NoReturn:
     for number in RELAYED:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    line = socket.socket(fileno=int(sys.argv[2]))
+    line = socket.socket(fileno=int(descriptor_of_line))
     line.set_inheritable(False)
     message, (news, *received), _, _ = socket.recv_fds(line, 65536, 4)
     streams, own_files, tmpdir, ignored, blocked = json.loads(message)
@@ -60,7 +52,7 @@ def main() -> NoReturn:
         # nsys leaves some of its own open, and waits for whoever holds them.
         for descriptor in set(_inherited()) - set(own_files):
             os.set_inheritable(descriptor, False)
-        process.become(sys.argv[3:], environment, process.SignalState(ignored, blocked))
+        process.become(command, environment, process.SignalState(ignored, blocked))
     for descriptor in received:
         os.close(descriptor)
     try:

@@ -10,7 +10,7 @@ import signal
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from autonvtx.messages import say
+from autonvtx.common.messages import say
 
 # Python ignores these from its start, whatever it inherited.
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autonvtx.errors import UsageError
+from autonvtx.common.errors import UsageError
+from autonvtx.common.messages import say
 from autonvtx.launch import process
 from autonvtx.launch.environment import job_environment
 from autonvtx.launch.relay import Relay, exit_status
-from autonvtx.messages import say
 from autonvtx.plan import Plan
 from autonvtx.run_folder import claim, owners
 

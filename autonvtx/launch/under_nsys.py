@@ -7,7 +7,6 @@ import fcntl
 import importlib.util
 import json
 import os
-import re
 import select
 import shutil
 import signal
@@ -20,21 +19,29 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-from autonvtx import nsys_command, nsys_reports
 from autonvtx.account import wording
 from autonvtx.account.processes import Finding
-from autonvtx.errors import UsageError
+from autonvtx.common.errors import UsageError
+from autonvtx.common.messages import say
 from autonvtx.launch import job_parent, process
 from autonvtx.launch.environment import job_environment
 from autonvtx.launch.relay import Relay
-from autonvtx.messages import say
-from autonvtx.nsys_program import find_nsys
+from autonvtx.nsys import command as nsys_command
+from autonvtx.nsys import log as nsys_log
+from autonvtx.nsys import reports
+from autonvtx.nsys.environment import (
+    CUDA_TRIGGER,
+    EXTRA_OPTIONS_VARIABLE,
+    NVTX_TRIGGER,
+    OUTPUT_VARIABLE,
+    SESSION_VARIABLE,
+)
+from autonvtx.nsys.program import find_nsys
 from autonvtx.plan import Plan
 from autonvtx.run_folder import layout, report_names
+from autonvtx.run_folder.reader import read_processes
 
 _QUIET_SECONDS = 5
-_STUCK_SECONDS = 120
-_CLOSING_SECONDS = 0.5
 _IMPATIENCE = {signal.SIGINT, signal.SIGTERM}
 
 
@@ -42,7 +49,7 @@ class NsysJob:
     """Checks at once what can be checked before the job has a folder."""
 
     def __init__(self, plan: Plan, command: Sequence[str], extra: Sequence[str]) -> None:
-        if os.environ.get("NSYS_PROFILING_SESSION_ID") or os.path.basename(command[0]) == "nsys":
+        if os.environ.get(SESSION_VARIABLE) or os.path.basename(command[0]) == "nsys":
             raise UsageError("--tool nsys would start a second nsys around this job; leave it out")
         nsys = find_nsys()
         if nsys is None:
@@ -58,11 +65,11 @@ class NsysJob:
 
     def run(self, plan: Plan) -> int:
         """Returns the job's status once its reports are in the folder."""
-        output = nsys_reports.output_path(plan)
+        output = reports.output_path(plan)
         environment = job_environment(plan)
-        environment[report_names.NSYS_OUTPUT_VARIABLE] = os.path.basename(output)
-        environment[nsys_command.EXTRA_OPTIONS_VARIABLE] = json.dumps(list(self._extra))
-        trigger = self._trigger or nsys_command.NVTX_TRIGGER
+        environment[OUTPUT_VARIABLE] = os.path.basename(output)
+        environment[EXTRA_OPTIONS_VARIABLE] = json.dumps(list(self._extra))
+        trigger = self._trigger or NVTX_TRIGGER
         profile = nsys_command.profile_command(
             self._nsys, plan.settings, output, trigger=trigger, extra=self._extra
         )
@@ -74,18 +81,18 @@ class NsysJob:
             job = _first_line(news, nsys)
             if job is None:
                 relay.dismiss()
-                cause = _last_words(log)
+                cause = nsys_log.last_words(nsys_log.read(log.fileno()))
                 with contextlib.suppress(OSError):
                     _log_path(plan, output).unlink()
                 raise UsageError(f"nsys did not start the job: {cause}")
             process.let_go_of_streams()
             status = relay.until(_status_reader(news), job)
-            in_background = any(word.endswith(":async") for word in profile)
+            in_background = nsys_command.writes_in_background(profile)
             if not _wait_for_reports(nsys, line, log if in_background else None):
                 self.findings.append(Finding(f"nsys is still writing {wording.path(output)}.*"))
                 return status
             try:
-                self._collect(plan, output, trigger, log)
+                self._collect(plan, output, trigger, nsys_log.read(log.fileno()))
             except Exception as error:  # The job's status must get out whatever its folder holds.
                 self.findings.append(Finding(f"cannot name nsys's reports: {error!r}", True))
         return status
@@ -118,36 +125,39 @@ class NsysJob:
                 raise UsageError(f"cannot start {self._nsys}: {error.strerror}") from None
         return nsys, news
 
-    def _collect(self, plan: Plan, output: str, trigger: str, log: IO[bytes]) -> None:
-        captures = nsys_reports.captures_of(plan, output)
-        reports = nsys_reports.name_reports(output, captures.get(trigger, {}))
-        log.seek(0)
-        written = map(os.fsdecode, re.findall(rb"^\s+(/.*\.nsys-rep)$", log.read(), re.MULTILINE))
+    def _collect(self, plan: Plan, output: str, trigger: str, log: str) -> None:
+        folder, name = Path(str(plan.settings.out)), os.path.basename(output)
+        captures = reports.captures_of(read_processes(folder), name)
+        collector = reports.Collector(folder, name)
+        files = collector.rename_all(report_names.short_host(), captures.get(trigger, {}))
+        # What nsys cannot write where it was told to, it leaves in its temporary folder.
+        written = nsys_log.reports_named(log)
         strays = [p for p in written if not p.startswith(output) and os.path.exists(p)]
         if strays:
             self.findings.append(Finding(f"nsys left reports in {wording.listed(strays)}"))
-        if any(path.suffix == ".qdstrm" for path in reports):
+        if any(path.suffix == reports.UNCONVERTED for path in files):
             hint = "convert each .qdstrm with the QdstrmImporter of the same Nsight Systems version"
             self.findings.append(Finding(f"nsys could not finish its report; {hint}"))
         whole_run = plan.settings.windows is None or trigger == "none"
         expected = 1 if whole_run else len(captures.get(trigger, ()))
+        found = len(collector.found) + len(strays)
         if captures and not expected:
             other = f"--nsys-args='--capture-range={next(iter(captures))}'"
             text = f"nsys waited for the trigger {trigger}, which the job could not give"
             self.findings.append(Finding(f"{text}; use {other}", failure=True))
-        elif len(reports) + len(strays) < expected:
-            got = wording.counted(len(reports) + len(strays), "report")
+        elif found < expected:
+            got = wording.counted(found, "report")
             text = f"nsys wrote {got} for {wording.counted(expected, 'capture')}"
-            self.findings.append(Finding(f"{text}: {_last_words(log)}", failure=True))
+            self.findings.append(Finding(f"{text}: {nsys_log.last_words(log)}", failure=True))
 
 
 def choose_trigger(program: str) -> str:
     """The NVTX range needs only the nvtx package; cudaProfilerStart needs a job that uses a GPU."""
     has_driver = nsys_command.has_cuda_driver()
     if has_nvtx_domains() and (not has_driver or _shares_interpreter(program)):
-        return nsys_command.NVTX_TRIGGER
+        return NVTX_TRIGGER
     if has_driver:
-        return nsys_command.CUDA_TRIGGER
+        return CUDA_TRIGGER
     raise UsageError(
         "nothing could start nsys's capture: there is no CUDA driver, and the nvtx package is "
         "missing, too old or switched off by NVTX_DISABLE; pip install --upgrade nvtx"
@@ -183,7 +193,7 @@ def _scratch() -> Iterator[str]:
     finally:
         # nsys may still be at work on a capture, or have left a report that fitted nowhere else.
         names = (name for _, _, files in os.walk(folder) for name in files)
-        if not any(name.endswith((".qdstrm", ".nsys-rep")) for name in names):
+        if not any(name.endswith(reports.REPORT_SUFFIXES) for name in names):
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -196,14 +206,6 @@ def _open_log(plan: Plan, output: str) -> IO[bytes]:
         return open(_log_path(plan, output), "a+b", buffering=0)
     except OSError:
         return tempfile.TemporaryFile("a+b", buffering=0)
-
-
-def _last_words(log: IO[bytes]) -> str:
-    log.seek(0)
-    lines = (line.strip() for line in log.read().decode(errors="replace").splitlines())
-    routine = ("[", "Capture range", "Generat", "Collecting data", "Processing", "Try ", "usage:")
-    told = [line for line in lines if line and not line.startswith((*routine, "/"))]
-    return " ".join(told[-4:])[:500] or "nsys gave no reason"
 
 
 def _first_line(news: int, nsys: subprocess.Popen[bytes]) -> int | None:
@@ -240,7 +242,7 @@ def _wait_for_reports(
     tell_at: float | None = time.monotonic() + _QUIET_SECONDS
     with line:
         while nsys.poll() is None:
-            if not (background_log and _is_writing(background_log)):
+            if not (background_log and nsys_log.is_writing(background_log.fileno())):
                 line.close()
             if tell_at is None and _IMPATIENCE & signal.sigpending():
                 return False
@@ -250,12 +252,3 @@ def _wait_for_reports(
                 say("the job has ended; waiting for nsys to write its report (Ctrl-C to leave)")
             time.sleep(0.02)
     return True
-
-
-def _is_writing(log: IO[bytes]) -> bool:
-    about = os.fstat(log.fileno())
-    text = os.pread(log.fileno(), about.st_size, 0).replace(b"\r", b"\n")
-    # Its progress bars, because it holds back the line "Generated" until its next message.
-    done = set(re.findall(rb"100%\] (.*\.nsys-rep)", text))
-    behind = text.count(b"Capture range ended") > len(done)
-    return time.time() - about.st_mtime < (_STUCK_SECONDS if behind else _CLOSING_SECONDS)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from autonvtx.errors import UsageError
-from autonvtx.messages import printable
+from autonvtx.common.errors import UsageError
+from autonvtx.common.messages import printable
 from autonvtx.report import overview
 from autonvtx.report.breakdown import CALLS, HOST, OWN
 from autonvtx.report.model import Recording

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from itertools import takewhile
 
-from autonvtx.messages import printable
+from autonvtx.common.messages import printable
 from autonvtx.report import overview
 from autonvtx.report.comparison import Change, Comparison
 from autonvtx.report.summary import Summary

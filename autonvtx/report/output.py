@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from autonvtx.errors import UsageError
+from autonvtx.common.errors import UsageError
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from autonvtx.errors import UsageError
+from autonvtx.common.errors import UsageError
 from autonvtx.report.breakdown import (
     BETWEEN,
     CALLS,

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from autonvtx.messages import printable
+from autonvtx.common.messages import printable
 
 _UNITS = ((1e9, "s"), (1e6, "ms"), (1e3, "us"))
 

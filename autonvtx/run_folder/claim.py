@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from autonvtx import __version__
-from autonvtx.messages import say
+from autonvtx.common.messages import say
 from autonvtx.plan import Plan
 from autonvtx.run_folder import layout, owners, requests
 from autonvtx.run_folder.owners import Owner

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autonvtx.errors import UsageError
+from autonvtx.common.errors import UsageError
 from autonvtx.run_folder import layout
 from autonvtx.run_folder.layout import Progress
 
@@ -40,10 +40,13 @@ class Run:
 
 
 def read_run(folder: Path) -> Run:
-    manifest = read_manifest(folder)
-    paths = sorted((folder / layout.PROCESSES).glob(f"*{layout.EVENTS_SUFFIX}"))
-    logs = map(read_process, paths)
+    manifest, logs = read_manifest(folder), read_processes(folder)
     return Run(folder, manifest, tuple(log for log in logs if log.latest("process")))
+
+
+def read_processes(folder: Path) -> list[ProcessLog]:
+    paths = (folder / layout.PROCESSES).glob(f"*{layout.EVENTS_SUFFIX}")
+    return [read_process(path) for path in sorted(paths)]
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -9,16 +9,13 @@ from pathlib import Path
 
 from autonvtx.run_folder import layout, owners
 
-# Under an nsys that autonvtx started: the name of its output, which `capture` events repeat.
-NSYS_OUTPUT_VARIABLE = "PYTHON_AUTONVTX_NSYS_OUTPUT"
-
 
 def short_host() -> str:
     return owners.host().partition(".")[0]
 
 
-def report_name(steps: Sequence[int], details: Iterable[str | None] = ()) -> str:
-    parts = [short_host()]
+def report_name(prefix: str, steps: Sequence[int], details: Iterable[str | None] = ()) -> str:
+    parts = [prefix]
     if steps:
         first, last = min(steps), max(steps)
         parts.append(f"step-{first}" if first == last else f"steps-{first}-{last}")

@@ -10,6 +10,7 @@ from autonvtx.run_folder import layout
 
 # A process that begins a step has read the file within this time.
 POLL_SECONDS = 0.25
+POLL_NS = int(POLL_SECONDS * 1e9)
 
 
 def path_in(folder: str) -> str:

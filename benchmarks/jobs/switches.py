@@ -7,9 +7,9 @@ import time
 import torch
 from training import model, step
 
-from autonvtx.agent import wrappers
-from autonvtx.agent.capture import LONGEST_COAST_NS
-from autonvtx.agent.sites import BOARD
+from autonvtx.agent.patching import wrappers
+from autonvtx.agent.windows.captures import LONGEST_COAST_NS
+from autonvtx.agent.probes.sites import GATE
 
 OURS, NSYS = "autonvtx", "nsys"
 _ENTRANCES = (
@@ -68,7 +68,7 @@ def switch_to(tool):
 
 def make_due(chore):
     """As if it were time for autonvtx to "look" for requests, or to "end" its coast."""
-    session = BOARD.maker._session
+    session = GATE.maker._session
     session.counter.coast._until_ns = 0
     session.capture._next_look = time.monotonic_ns() - (chore == "end") * LONGEST_COAST_NS
 

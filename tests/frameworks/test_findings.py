@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from tests.report.reading import command, document
 from tests.support.jobs import PYTHON, Job
 from tests.support.needs import LOOPBACK
-from tests.unit.report.reading import command, document
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 

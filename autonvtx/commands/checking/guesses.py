@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import NamedTuple
 
-from autonvtx.agent.introspection import is_class, namespace_of
-from autonvtx.agent.targets import has_wildcard
+from autonvtx.agent.base.introspection import is_class, namespace_of
+from autonvtx.agent.patching.targets import has_wildcard
 from autonvtx.commands.checking.imports import modules_below
 from autonvtx.config.nodes import closest
 

@@ -11,7 +11,7 @@ import pkgutil
 import sys
 from collections.abc import Iterable, Iterator
 
-from autonvtx.agent.targets import Target, has_wildcard
+from autonvtx.agent.patching.targets import Target, has_wildcard
 
 _DEEPEST_PACKAGE = 12  # A link may lead a package back into itself.
 

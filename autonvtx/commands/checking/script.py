@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from autonvtx.errors import UsageError
+from autonvtx.common.errors import UsageError
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _DESCRIPTORS: dict[str, Any] = {

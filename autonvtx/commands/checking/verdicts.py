@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autonvtx.expressions import ArgumentPath, parse_path, parse_template
 from autonvtx.plan import Plan, Rule, Selector, StepMark
+from autonvtx.plan.expressions import ArgumentPath, parse_path, parse_template
 
 OK = "ok"
 MISSING = "missing"

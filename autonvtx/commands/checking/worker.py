@@ -1,4 +1,4 @@
-"""Judges rules in a process of its own, where an import may print, exit, crash or start threads."""
+"""Checks rules in a process of its own, where an import may print, exit, crash or start threads."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from autonvtx import variables
 from autonvtx.commands.checking import verdicts
 from autonvtx.commands.checking.verdicts import Verdict, subjects_of
-from autonvtx.locations import PACKAGE
+from autonvtx.common import variables
+from autonvtx.common.locations import PACKAGE
 from autonvtx.plan import Plan
 
 # Our own modules load before the user's folder is on the path, where one could shadow them.
@@ -21,7 +21,7 @@ _START = (
 )
 
 
-def judge_apart(plan: Plan, chosen: list[int], script: str | None) -> Iterator[Verdict]:
+def check_apart(plan: Plan, chosen: list[int], script: str | None) -> Iterator[Verdict]:
     """A verdict for each of the chosen places in `subjects_of(plan)`."""
     waiting = list(chosen)
     while waiting:
@@ -48,17 +48,17 @@ def judge_apart(plan: Plan, chosen: list[int], script: str | None) -> Iterator[V
 
 
 def serve() -> None:
-    from autonvtx.commands.checking.judge import Judge, describe
+    from autonvtx.commands.checking.checker import Checker, describe
 
     plan, chosen, script = json.load(sys.stdin)
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    subjects, judge = subjects_of(Plan.from_json(plan)), Judge(script)
+    subjects, checker = subjects_of(Plan.from_json(plan)), Checker(script)
     sys.argv[:] = [script or "autonvtx"]
     sys.path[:0] = [*([os.path.dirname(os.path.realpath(script))] if script else []), os.getcwd()]
     for index in chosen:
         try:
-            verdict = judge.verdict(subjects[index])
+            verdict = checker.verdict(subjects[index])
         except Exception as error:  # Objects of any kind are looked into.
             verdict = Verdict(verdicts.FAILED, [f"looking for it raised {describe(error)}"])
         print(json.dumps(verdict), file=answers)

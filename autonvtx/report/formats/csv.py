@@ -8,7 +8,7 @@ from typing import TextIO
 
 import numpy as np
 
-from autonvtx.messages import printable
+from autonvtx.common.messages import printable
 from autonvtx.report.gpu import time_by_range
 from autonvtx.report.model import Activity, Array, Recording
 from autonvtx.report.phases import PhaseMap

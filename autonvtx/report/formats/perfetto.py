@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from autonvtx.messages import printable, say
+from autonvtx.common.messages import printable, say
 from autonvtx.report.model import (
     COMMUNICATION,
     COMPUTE,

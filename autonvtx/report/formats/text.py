@@ -8,7 +8,7 @@ from typing import TextIO
 
 import numpy as np
 
-from autonvtx.messages import printable
+from autonvtx.common.messages import printable
 from autonvtx.report import overview
 from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
 from autonvtx.report.findings import Finding, findings_of, why_none

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from autonvtx.errors import UsageError
-from autonvtx.nsys_program import find_nsys
+from autonvtx.common.errors import UsageError
+from autonvtx.nsys.program import find_nsys
 from autonvtx.report.model import Process, Recording
 from autonvtx.report.progress import with_progress
 from autonvtx.report.readers import logs, nsys, recorder, torch_trace

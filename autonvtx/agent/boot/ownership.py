@@ -1,0 +1,54 @@
+"""Without the launcher, a job's first Python process makes the plan and gives the account."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+
+from autonvtx.agent.boot.own_imports import OwnImports
+from autonvtx.common import variables
+from autonvtx.common.errors import UsageError
+from autonvtx.common.messages import say
+from autonvtx.plan import Plan, transport
+from autonvtx.run_folder.claim import choose_folder
+
+_SWITCHES = ("AUTONVTX_RULES", "AUTONVTX_STEPS")
+_owner: int | None = None  # A forked child inherits our exit handlers.
+
+
+def take_ownership() -> None:
+    environ = os.environ
+    if not any(environ.get(name) for name in (variables.PLAN, *_SWITCHES)):
+        return
+    environ[variables.OWNED] = "1"  # Also after a failure, so that no child warns again.
+    try:
+        if environ.get(variables.PLAN):  # from `autonvtx env`
+            plan = transport.from_variables(environ)
+        else:
+            from autonvtx.config.resolve import resolve_plan
+
+            plan = resolve_plan({}, environ)
+    except UsageError as error:
+        say(f"{' '.join(str(error).splitlines())} (the job runs uninstrumented)")
+        return
+    atexit.register(give_account, publish(plan))
+
+
+def publish(plan: Plan) -> Plan:
+    """Gives the plan a run folder, and hands it to this process's children."""
+    global _owner
+    plan, _owner = choose_folder(plan, sys.orig_argv), os.getpid()
+    os.environ.update(transport.to_variables(plan))
+    return plan
+
+
+def give_account(plan: Plan) -> None:
+    if os.getpid() == _owner:
+        try:
+            with OwnImports():
+                from autonvtx.account.closing import say_account
+
+                say_account(plan)
+        except Exception as error:
+            say(f"cannot give the closing account: {error!r}")

@@ -1,1 +1,0 @@
-"""`--modules`: a range for each nn.Module's forward and backward."""

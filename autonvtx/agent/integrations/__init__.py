@@ -1,0 +1,18 @@
+"""The little about frameworks that rule packs cannot say.
+
+Each entry point is called once its module has been imported, on the importing thread, with the
+`Core` and that module. `autonvtx.agent.interface` is all of the agent that they may use.
+"""
+
+ENTRY_POINTS = {
+    "ray": f"{__name__}.ray.hooks:attach",
+    "ray._version": f"{__name__}.ray.start_up:process_starts",
+    "ray.util.collective.collective": f"{__name__}.ray.start_up:ask_collective_for_rank",
+    "torch._dynamo": f"{__name__}.pytorch:keep_out_of_dynamo",
+    "torch._dynamo.compiled_autograd": f"{__name__}.pytorch:keep_out_of_compiled_autograd",
+    "torch.distributed.distributed_c10d": f"{__name__}.pytorch:ask_process_group_for_rank",
+    "torch.nn.modules.module": f"{__name__}.pytorch:name_modules",
+    "torch.optim.optimizer": f"{__name__}.pytorch:reach_existing_optimizers",
+    "verl.single_controller.ray.base": f"{__name__}.verl:name_group_calls",
+    "verl.utils.profiler.profile": f"{__name__}.verl:give_way_to_profiler",
+}

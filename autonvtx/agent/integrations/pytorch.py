@@ -1,0 +1,66 @@
+"""PyTorch: the rank, `--modules`, optimizers made before us, and life beside torch.compile."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from autonvtx.agent.interface import Args, Core, Kwargs, subclasses_of
+
+
+def ask_process_group_for_rank(core: Core, c10d: Any) -> None:
+    core.find_rank_with(lambda: c10d.get_rank() if c10d.is_initialized() else None)
+
+
+def name_modules(core: Core, module: Any) -> None:
+    if core.plan.settings.modules:
+        from autonvtx.agent.integrations.modules.forward import ForwardRanges
+
+        core.patches.add_probe(
+            module.Module, "__call__", lambda prepare: ForwardRanges(core, prepare).probe()
+        )
+
+
+def keep_out_of_compiled_autograd(core: Core, module: Any) -> None:
+    """It may be switched on between a forward and its backward, and can fail on a hooked node."""
+    if core.plan.settings.modules and hasattr(module, "_enable"):
+        from autonvtx.agent.integrations.modules.hooks import withdraw_hooks
+
+        def enable(original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+            withdraw_hooks()
+            return original(*args, **kwargs)
+
+        core.patches.intercept(module, "_enable", enable)
+
+
+def reach_existing_optimizers(core: Core, module: Any) -> None:
+    """Before a late `install()`, torch may have decorated `step` without our seeing it."""
+    decorator = module.Optimizer.profile_hook_step
+    steps = [vars(optimizer).get("step") for optimizer in subclasses_of(module.Optimizer)]
+    decorated = [step for step in steps if getattr(step, "hooked", False)]
+    patched = [core.patches.patch_earlier_product(decorator, step) for step in decorated]
+    if any(patched):
+        core.steps.arm("torch")
+
+
+def keep_out_of_dynamo(core: Core, dynamo: Any) -> None:
+    """After a graph break dynamo looks at every new frame, and would try to compile ours."""
+    skip_code = sys.modules["torch._dynamo.eval_frame"].skip_code
+    core.patches.hide_from_compiler(sys.modules["torch.compiler"].is_dynamo_compiling, skip_code)
+    sys.modules["torch._dynamo.trace_rules"].add("autonvtx")
+    # Dynamo refuses an object of an unknown class that it cannot trace back to a variable. It meets
+    # a wrapper's state that way when the method's own object was made inside compiled code.
+    builder = sys.modules["torch._dynamo.variables.builder"].SourcelessBuilder
+    handlers = getattr(builder, "_type_handlers", {})
+    as_object = dynamo.variables.UserDefinedObjectVariable
+    handlers[core.patches.state_class] = lambda _, state: as_object(state)
+    core.before_exit(lambda: _note_compiled_code(core))
+
+
+def _note_compiled_code(core: Core) -> None:
+    counters = sys.modules["torch._dynamo.utils"].counters
+    if counters.get("stats", {}).get("unique_graphs") and core.journal.is_open:
+        core.journal.note(
+            "compiled", "torch.compile was used: calls inside compiled code have no ranges"
+        )

@@ -1,0 +1,157 @@
+"""The driver's duties to its workers: fetches their files, and accounts for those that are lost."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from autonvtx import __version__
+from autonvtx.agent.integrations.ray import store as keys
+from autonvtx.agent.integrations.ray.fetching import Fetcher, in_words
+from autonvtx.agent.integrations.ray.rpc import Exchange, run_exchanges
+from autonvtx.agent.integrations.ray.store import Store
+from autonvtx.agent.interface import Journal
+from autonvtx.plan.selection import is_selected
+from autonvtx.run_folder.reader import read_run
+
+_LOOK_SECONDS = 3.0
+_LONGEST_RETRY_SECONDS = 600.0
+_PATIENCE_SECONDS = 90.0
+# Each probe starts a worker, so on a large shared cluster only the job's own nodes get one.
+_MOST_PROBED = 32
+_ORDERLY_DEATHS = ("OUT_OF_SCOPE", "REF_DELETED", "OWNER_DIED")
+_MISSED = "not instrumented; install autonvtx in the Python of that runtime_env"
+
+Actor = dict[str, Any]  # a row of Ray's table
+
+
+class Driver:
+    """`spool` is where a running cluster's workers write. A local cluster's share our folder."""
+
+    def __init__(self, journal: Journal, store: Store, spool: str | None) -> None:
+        self._journal, self._store, self._spool = journal, store, spool
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._fetch_news, name="autonvtx", daemon=True)
+        if spool:
+            self._fetcher = Fetcher(spool, journal)
+            journal.event("elsewhere", folder=spool, state="waiting")
+            self._thread.start()
+
+    def leave(self) -> None:
+        import ray
+        from ray._private import state
+
+        self._stopped.set()
+        if self._spool:
+            self._thread.join()
+        if self._journal.broken:
+            return
+        self._store.put(keys.OVER)
+        holds = self._store.wait_for_holds(None)
+        job = ray.JobID.from_hex(self._store.job)
+        actors = [each for each in state.actors(job_id=job).values() if each["Pid"]]
+        nodes = {node["NodeID"]: node for node in ray.nodes()}
+        excused = self._fetch_all(nodes, actors) if self._spool else set()
+        self._note_holds(holds)
+        self._note_actors([each for each in actors if each["Address"]["NodeID"] not in excused])
+        self._store.remove("", and_under=True)
+
+    def _fetch_news(self) -> None:
+        """A job may run for days after its window, and a node may be gone by then."""
+        retry = waited = 0.0
+        try:
+            while not self._stopped.wait(_LOOK_SECONDS):
+                waited += _LOOK_SECONDS
+                due = set(self._store.under(keys.NEWS))
+                for node in due:
+                    self._store.remove(keys.NEWS + node)
+                if due:
+                    retry = waited = 0.0
+                elif retry < _LONGEST_RETRY_SECONDS and waited >= retry:
+                    due, retry = set(self._fetcher.owing), max(retry * 1.5, waited)
+                if due:
+                    exchanges = {node: self._fetcher.exchange(node, is_last=False) for node in due}
+                    run_exchanges(exchanges, _PATIENCE_SECONDS, self._stopped)
+        except Exception as error:
+            self._journal.note("ray", f"workers' files were only fetched at the end: {error!r}")
+
+    def _fetch_all(self, nodes: Mapping[str, Any], actors: list[Actor]) -> set[str]:
+        """Returns the nodes that a note has spoken of."""
+        spooling = set(self._store.under(keys.NODE))
+        failures = {node: "it has died" for node in spooling if not _is_alive(nodes.get(node))}
+        exchanges = {
+            node: self._fetcher.exchange(node, True) for node in spooling - failures.keys()
+        }
+        with_actors = {actor["Address"]["NodeID"] for actor in actors}
+        others = {node for node in nodes.keys() - spooling if _is_alive(nodes[node])}
+        lacking: set[str] = set()
+        for node in others if len(others) <= _MOST_PROBED else others & with_actors:
+            exchanges[node] = self._probe(nodes[node], node in with_actors, lacking)
+        failures |= run_exchanges(exchanges, _PATIENCE_SECONDS)
+        for node in (lost := failures.keys() & spooling):
+            text = f"cannot fetch the latest files from {_name(nodes.get(node), node)}"
+            where = f"they are in {self._spool} there"
+            self._journal.note("fetch", f"{text} ({failures[node]}); {where}", failure=True)
+        self._journal.event("elsewhere", folder=self._spool, state="fetched")
+        if not lost:  # Only now, as two nodes may be one host.
+            run_exchanges({node: self._clean() for node in spooling}, _PATIENCE_SECONDS)
+        return lacking | lost
+
+    def _probe(self, node: Mapping[str, Any], ran_actors: bool, lacking: set[str]) -> Exchange:
+        release = yield ("probe",)
+        if release != __version__:
+            lacking.add(node["NodeID"])
+            has = f"has autonvtx {release}" if release else "lacks autonvtx"
+            lost = "the job's actors" if ran_actors else "any tasks"
+            text = f"{_name(node, node['NodeID'])} {has}, so {lost} there have no ranges"
+            self._journal.note("node", f"{text}; install autonvtx {__version__} on it", ran_actors)
+
+    def _clean(self) -> Exchange:
+        yield "remove", self._spool
+
+    def _note_holds(self, holds: Mapping[str, Any]) -> None:
+        # Ray ends idle task workers as it likes, and without windows there is no capture to cut.
+        if self._journal.plan.settings.windows is not None:
+            for hold in (hold for hold in holds.values() if hold["actor"]):
+                who = in_words(hold["role"], hold["rank"])
+                text = f"{who} was killed or stuck inside a window, so its capture is cut short"
+                self._journal.note("cut short", text, failure=True)
+
+    def _note_actors(self, actors: list[Actor]) -> None:
+        logs = read_run(Path(self._journal.folder)).processes
+        roles = {e["id"]: e["role"] for log in logs for e in log.all("actor")}
+        fates: Counter[tuple[str, str]] = Counter()
+        for actor in actors:
+            role = roles.get(actor["ActorID"]) or actor["ActorClassName"]
+            if actor["NumRestarts"]:
+                fates[role, "restarted"] += 1
+            if _was_killed(actor):
+                fates[role, "killed"] += 1
+            elif actor["ActorID"] not in roles and actor["State"] in ("ALIVE", "DEAD"):
+                fates[role, _MISSED] += 1
+        any_rank = replace(self._journal.plan.settings, ranks=None)
+        for (role, fate), count in sorted(fates.items()):
+            subject = f"an actor {role} was" if count == 1 else f"{count} actors {role} were"
+            is_loss = fate == _MISSED and is_selected(any_rank, None, role)
+            self._journal.note("actors", f"{subject} {fate}", is_loss)
+
+
+def _was_killed(actor: Actor) -> bool:
+    if actor["State"] != "DEAD":
+        return False
+    context = actor["DeathCause"].actor_died_error_context
+    reason = context.DESCRIPTOR.enum_types_by_name["Reason"].values_by_number[context.reason].name
+    return reason not in _ORDERLY_DEATHS and "INTENDED_USER_EXIT" not in context.error_message
+
+
+def _is_alive(node: Mapping[str, Any] | None) -> bool:
+    return bool(node and node["Alive"])
+
+
+def _name(node: Mapping[str, Any] | None, node_id: str) -> str:
+    host = f"{node['NodeManagerHostname']} " if node else ""
+    return f"node {host}({node_id[:8]})"

@@ -1,0 +1,138 @@
+"""Copies a node's records and reports into the driver's run folder."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from autonvtx.agent.integrations.ray import node_tasks
+from autonvtx.agent.integrations.ray.rpc import Exchange
+from autonvtx.agent.interface import Journal
+from autonvtx.common.messages import say
+from autonvtx.nsys import log as nsys_log
+from autonvtx.nsys.reports import Collector, Contents, captures_of
+from autonvtx.run_folder import layout
+from autonvtx.run_folder.reader import ProcessLog, read_process
+
+_BATCH_BYTES = 16 * 2**20
+_SETTLED_SECONDS = 2.0  # A younger report may still be growing.
+_QUIET_SECONDS = 10.0
+_EXPORT_SECONDS = 1800.0
+
+Listing = Mapping[str, tuple[int, float]]
+
+
+class Fetcher:
+    """`spool` is the workers' run folder, which has the same path on every node."""
+
+    def __init__(self, spool: str, journal: Journal) -> None:
+        self._spool, self._journal = spool, journal
+        self._home = Path(journal.folder)
+        self._collectors: dict[str, Collector] = {}  # by the name of each nsys's output
+        self._sizes: dict[str, int] = {}  # of the reports that are here
+        self._said_waiting = False
+        self.owing: set[str] = set()  # nodes whose nsys has yet to write a report
+
+    def exchange(self, node: str, is_last: bool) -> Exchange:
+        began = time.monotonic()
+        while is_last and not (yield "finish", self._spool, _QUIET_SECONDS):
+            if time.monotonic() - began > _EXPORT_SECONDS:
+                raise TimeoutError("nsys is still writing its reports")
+            if not self._said_waiting:
+                self._said_waiting = True
+                say("waiting for nsys on the workers' nodes to write its reports")
+        listing: Listing = yield "look", self._spool
+        records = {name: self._home / name for name in listing if _is_in(layout.PROCESSES, name)}
+        yield from self._copy(node, records, listing)
+
+        reports = {name: self._home / name for name in listing if _is_in(layout.REPORTS, name)}
+        logs = [read_process(p) for p in records.values() if p.suffix == layout.EVENTS_SUFFIX]
+        short = [log for log in logs if log.latest("nsys") and not self._name(log, reports)]
+        due = {
+            name: path
+            for name, path in reports.items()
+            if self._sizes.get(name) != listing[name][0]
+            and (is_last or listing[name][1] > _SETTLED_SECONDS)
+        }
+        yield from self._copy(node, due, listing)
+        self._sizes.update({name: listing[name][0] for name in due})
+        is_owing = short or any(name not in self._sizes for name in reports)
+        (self.owing.add if is_owing else self.owing.discard)(node)
+        for log in short if is_last else ():
+            name = os.path.join(layout.CONTROL, log.latest("nsys")["output"] + node_tasks.LOG)
+            printed = yield "read", self._spool, [(name, 0, _BATCH_BYTES)] * (name in listing)
+            cause = nsys_log.last_words(os.fsdecode(b"".join(printed)))
+            self._journal.note("nsys", f"a report of {describe(log)} is missing: {cause}", True)
+
+    def _name(self, log: ProcessLog, reports: dict[str, Path]) -> bool:
+        """Gives the reports of this worker's nsys their names. Returns whether all are there."""
+        output = log.latest("nsys")["output"]
+        collector = self._collectors.setdefault(output, Collector(self._home, output))
+        expected = _expected_captures(log, whole_run=self._journal.plan.settings.windows is None)
+        for name in [name for name in reports if collector.owns(os.path.basename(name))]:
+            if expected or log.latest("identity").get("selected", True):
+                reports[name] = collector.place(os.path.basename(name), _who(log), expected)
+            else:
+                del reports[name]  # It got an nsys only because its rank was not yet known.
+        return collector.found >= expected.keys()
+
+    def _copy(
+        self, node: str, wanted: Mapping[str, Path], listing: Listing
+    ) -> Generator[tuple[Any, ...], Any, None]:
+        """Each file appears whole, as `autonvtx report` may be reading the folder."""
+        drafts = {
+            name: self._home / layout.CONTROL / f"{node[:8]}-{at}" for at, name in enumerate(wanted)
+        }
+        for batch in _batches({name: listing[name][0] for name in wanted}):
+            contents = yield "read", self._spool, batch
+            for (name, offset, size), content in zip(batch, contents, strict=True):
+                with open(drafts[name], "ab" if offset else "wb") as file:
+                    file.write(content)
+                if offset + size == listing[name][0]:
+                    os.replace(drafts[name], wanted[name])
+
+
+def describe(log: ProcessLog) -> str:
+    identity = log.latest("identity")
+    return in_words(identity.get("role"), identity.get("rank"))
+
+
+def in_words(role: str | None, rank: int | None) -> str:
+    return (role or "a task worker") + ("" if rank is None else f" rank {rank}")
+
+
+def _is_in(folder: str, name: str) -> bool:
+    return os.path.dirname(name) == folder
+
+
+def _batches(sizes: Mapping[str, int]) -> Iterator[list[tuple[str, int, int]]]:
+    """Lists of name, offset and size."""
+    batch, room = list[tuple[str, int, int]](), _BATCH_BYTES
+    for name, whole in sizes.items():
+        for offset in range(0, whole or 1, _BATCH_BYTES):
+            size = min(whole - offset, _BATCH_BYTES)
+            if size > room:
+                yield batch
+                batch, room = [], _BATCH_BYTES
+            batch.append((name, offset, size))
+            room -= size
+    if batch:
+        yield batch
+
+
+def _expected_captures(log: ProcessLog, whole_run: bool) -> dict[int, Contents]:
+    nsys = log.latest("nsys")
+    if whole_run or nsys["trigger"] == "none":
+        return {1: Contents()} if log.all("fired") or log.all("source") else {}
+    return captures_of([log], nsys["output"]).get(nsys["trigger"], {})
+
+
+def _who(log: ProcessLog) -> str:
+    """How the names of a worker's reports begin, such as `critic-rank3`."""
+    role, rank = map(log.latest("identity").get, ("role", "rank"))
+    name = re.sub(r"[^\w+-]+", "_", role or "task", flags=re.ASCII)[:60]
+    return name if rank is None else f"{name}-rank{rank}"

@@ -1,0 +1,234 @@
+"""The side of a worker that goes by its caller's steps and windows.
+
+A step begins with the first call that bears its context. It ends with the first call that does not,
+or else once the worker is idle and its leader has ended the step. So calls that were still queued
+when the leader went on are counted in the step that made them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from autonvtx.agent.integrations.ray import store as keys
+from autonvtx.agent.integrations.ray.leader import Leader
+from autonvtx.agent.integrations.ray.step_context import Ending, StepContext
+from autonvtx.agent.integrations.ray.store import Store
+from autonvtx.agent.interface import Core, Step
+
+_IDLE_SECONDS = 0.1  # with no call for this long, none is taken to be queued
+# Inside a step the worker asks this often whether it is over: more rarely as the step goes on.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_PER_SECOND = 0.05, 1.0, 0.02
+
+
+class Follower:
+    def __init__(
+        self, core: Core, store: Store, leader: Leader, on_close: Callable[[], None]
+    ) -> None:
+        self._core, self._store, self._on_close = core, store, on_close
+        self._own = leader  # this process's own steps, and its own calls
+        self.actor: str | None = None
+        self._lock = threading.RLock()
+        self._last: StepContext | None = None
+        self._in_step = False
+        self._is_open = False  # in a step, or between two steps of a window
+        self._arrived: list[tuple[int, str]] = []  # see `expect`
+        self._running = 0
+        # Only the thread that switched `--shapes` on can switch it off, in one of its next calls.
+        self._poll_is_due = False
+        self._step_began = self._last_call = 0.0
+        self._hold: str | None = None
+        self._hold_state = ""
+        self._watcher: threading.Thread | None = None
+        self._stopped = threading.Event()
+
+    def expect(self, context: str) -> None:
+        """A call with a context will begin next: on this thread, or an async actor's own."""
+        with self._lock:
+            self._arrived.append((threading.get_ident(), context))
+
+    def call_begins(self, name: str | None, is_blind: bool) -> bool:
+        """Returns whether `call_ends` is due. A blind call is one that could not bear a context.
+
+        `name` is None for Ray's own methods, which may run on a stack too small for a profiler.
+        """
+        if not (self._arrived or self._is_open or is_blind or self._poll_is_due):
+            return False
+        with self._guarded():
+            if self._poll_is_due and name:
+                self._core.profilers.poll()
+            if self._arrived:
+                own = (each for each in self._arrived if each[0] == threading.get_ident())
+                self._arrived.remove(arrival := next(own, self._arrived[0]))
+                if name:
+                    self._follow(StepContext.from_text(arrival[1]))
+            elif name and not (is_blind and self._follow_current()) and self._is_open:
+                self._look(is_idle=True)
+            if name and self._in_step:
+                self._running += 1
+                self._core.profilers.call_begins(name)
+                return True
+        return False
+
+    def call_ends(self) -> None:
+        with self._guarded():
+            self._running -= 1
+            self._core.profilers.call_ends()
+            self._last_call = time.monotonic()
+
+    def stop(self) -> None:
+        """The worker is exiting, so it has done its share of the step."""
+        self._stopped.set()
+        with self._guarded():
+            if self._is_open:
+                self._look(is_idle=True)
+            if self._is_open:
+                self._end_step(None, finished=not self._running)
+                self._close()
+        if self._watcher:
+            self._watcher.join(1)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        with self._lock:
+            outer, self._own.following = self._own.following, threading.get_ident()
+            try:
+                yield
+            except Exception as error:
+                self._core.journal.error("following the controller's steps", error)
+                self._give_up()
+            finally:
+                self._own.following = outer
+
+    def _give_up(self) -> None:
+        """Or a store that does not answer would hold up every call."""
+        self._stopped.set()
+        self._end_step(None, finished=False)
+        self._is_open = False
+        self._core.steps.leave_windows()
+
+    def _follow_current(self) -> bool:
+        if self._stopped.is_set() or not self._core.is_selected:
+            return False
+        (text,) = self._store.get(keys.CURRENT)
+        if text is None:
+            return False
+        context = StepContext.from_text(text)._replace(forwarded=True)
+        (told,) = self._store.get(keys.ENDED + context.leader)
+        if told and Ending(*told).serial >= context.serial:
+            return False
+        self._follow(context)
+        return True
+
+    def _follow(self, context: StepContext) -> None:
+        if not self._is_news(context) or self._counts_for_itself(context):
+            return
+        core, last = self._core, self._last
+        self._end_step(None, finished=True)
+        if self._is_open and last and not _continues(last, context):
+            self._close()
+        core.steps.follow(Step(context.number, context.ordinal), context.source, context.windows)
+        self._last, self._in_step, self._is_open = context, True, True
+        self._step_began = self._last_call = time.monotonic()
+        self._own.outgoing = context._replace(forwarded=True).to_text()
+        if core.is_selected and not self._hold:
+            self._hold = f"{keys.HOLD}{context.leader}/{os.path.basename(core.journal.stem)}"
+        self._set_hold(keys.OPEN)
+        if self._watcher is None:
+            self._watcher = threading.Thread(target=self._watch, name="autonvtx", daemon=True)
+            self._watcher.start()
+
+    def _is_news(self, context: StepContext) -> bool:
+        last = self._last
+        if self._stopped.is_set() or context.job != self._store.job:
+            return False
+        if last is None:
+            return True
+        if context.leader != last.leader:  # as when all the ranks of a training call one actor
+            return context.number > last.number
+        # A call that waited for its arguments may come late. But a worker that is still in an old
+        # step must not keep reopening it here.
+        return context.serial > last.serial or not (self._in_step or context.forwarded)
+
+    def _counts_for_itself(self, context: StepContext) -> bool:
+        source = self._core.steps.source
+        return self._own.has_steps and source is not None and source.priority >= context.priority
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(self._pause()):
+            with self._guarded():
+                if self._is_open:
+                    is_quiet = time.monotonic() - self._last_call > _IDLE_SECONDS
+                    if self._arrived or self._running:
+                        self._look(is_idle=False)
+                    elif is_quiet:
+                        self._look(is_idle=True)
+                if not self._is_open:
+                    self._watcher = None
+                    return
+
+    def _pause(self) -> float:
+        if not self._hold:
+            return _LONGEST_PAUSE
+        pause = (time.monotonic() - self._step_began) * _PAUSE_PER_SECOND
+        return min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+
+    def _look(self, is_idle: bool) -> None:
+        """Ends whatever the leader has ended."""
+        last = self._last
+        assert last is not None
+        if self._counts_for_itself(last):
+            self._core.steps.stop_following()
+            self._in_step = self._is_open = False
+            self._set_hold(None)
+            return
+        told, is_over = self._store.get(keys.ENDED + last.leader, keys.OVER)
+        ending = Ending(*told) if told and told[0] >= last.serial else None
+        if ending is None and not is_over:
+            return
+        closes = is_over or not (ending and set(ending.still_open) & set(map(str, last.windows)))
+        if not (is_idle or is_over):
+            if closes:
+                self._set_hold(keys.BUSY)
+            return
+        if closes and last.windows:
+            self._set_hold(keys.CLOSING)
+        if ending and ending.serial == last.serial:
+            self._end_step(ending.number, ending.finished)
+        else:
+            self._end_step(None, finished=ending is not None)
+        if closes:
+            self._close()
+
+    def _end_step(self, number: int | None, finished: bool) -> None:
+        if self._in_step:
+            self._in_step, self._own.outgoing = False, None
+            if finished:
+                self._core.steps.end(number)
+            else:
+                self._core.steps.abandon()
+
+    def _close(self) -> None:
+        self._is_open = False
+        self._core.steps.leave_windows()
+        self._poll_is_due = self._core.plan.settings.shapes and self._hold is not None
+        if self._hold and self._last and self._last.windows:
+            self._on_close()
+        self._set_hold(None)
+
+    def _set_hold(self, state: str | None) -> None:
+        if self._hold and state is None:
+            hold, self._hold, self._hold_state = self._hold, None, ""
+            self._store.remove(hold)
+        elif self._hold and state and state != self._hold_state:
+            self._hold_state = state
+            about = {"role": self._core.role, "rank": self._core.rank, "actor": self.actor}
+            self._store.put(self._hold, {"state": state, "pid": os.getpid(), **about})
+
+
+def _continues(last: StepContext, context: StepContext) -> bool:
+    same_windows = last.windows == context.windows or bool(set(last.windows) & set(context.windows))
+    return same_windows and (last.leader == context.leader or bool(context.windows))

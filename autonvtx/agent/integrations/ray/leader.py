@@ -1,0 +1,108 @@
+"""The side of a process whose steps are also those of the workers that it calls."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from threading import get_ident
+
+from autonvtx.agent.integrations.ray import store as keys
+from autonvtx.agent.integrations.ray.step_context import Ending, StepContext
+from autonvtx.agent.integrations.ray.store import Store
+from autonvtx.agent.interface import Core, Step
+
+
+class Leader:
+    """Listens to the steps. Outside windows it attaches nothing to calls, and tells no one."""
+
+    def __init__(self, core: Core, store: Store, on_close: Callable[[], None]) -> None:
+        self._core, self._store, self._on_close = core, store, on_close
+        self._has_windows = core.plan.settings.windows is not None
+        self._name = os.urandom(6).hex()
+        self.outgoing: str | None = None  # the context for calls made now
+        self.has_steps = False  # of its own
+        self.following: int | None = None  # the thread that is passing on a caller's step
+        self._context: StepContext | None = None
+        self._serial = 0
+        self._called = self._window_closed = self._has_failed = False
+        self._shown: str | None = None
+        # Workers are told of an end before this process stops its profiler, and awaited after.
+        self._stop = core.steps.listen(self.step_begins, self.step_ends, self._step_has_ended)
+        if step := core.steps.current:
+            self.step_begins(step)
+
+    def resign(self) -> None:
+        self.outgoing = None
+        self._stop()
+
+    def call_leaves(self, context: str, can_carry: bool) -> None:
+        """A call with no arguments cannot carry the context, so its worker must look it up."""
+        self._called = True
+        if not can_carry and self._shown != context:
+            self._shown = context
+            try:
+                self._store.put(keys.CURRENT, context)
+            except Exception as error:
+                self._give_up(error)
+
+    def step_begins(self, step: Step) -> None:
+        if self.following == get_ident():
+            return
+        self.has_steps = True
+        source, windows = self._core.steps.source, self._core.steps.windows
+        if (
+            self._context and self._context.windows and not windows
+        ):  # The counter jumped out of one.
+            self._tell(Ending(self._serial, self._context.number, False, []))
+            self._step_has_ended()
+        self._serial += 1
+        self._context = self.outgoing = None
+        if source and (windows or not self._has_windows) and not self._has_failed:
+            where = self._store.job, self._name, self._serial
+            self._context = StepContext(*where, *step, source.name, source.priority, windows)
+            self.outgoing = self._context.to_text()
+
+    def step_ends(self, step: Step, finished: bool, counts: bool) -> None:
+        if self.following == get_ident():
+            return
+        self.has_steps |= counts
+        if context := self._context:
+            self.outgoing = None
+            going_on = [
+                str(window)
+                for window in context.windows
+                if not counts or window.last is None or step.position(window) < window.last
+            ]
+            self._tell(Ending(context.serial, step.number, finished, going_on))
+
+    def _tell(self, ending: Ending) -> None:
+        self._window_closed = (
+            bool(self._context and self._context.windows) and not ending.still_open
+        )
+        if self._window_closed:
+            self._context = None
+        try:
+            if self._called:
+                self._store.put(keys.ENDED + self._name, ending)
+            if self._shown or (self._called and self._window_closed):
+                self._shown = None
+                self._store.remove(keys.CURRENT)
+        except Exception as error:
+            self._give_up(error)
+
+    def _step_has_ended(self, *step: object) -> None:
+        if not self._has_windows:
+            self._called = False
+        elif self._window_closed:
+            called, self._called, self._window_closed = self._called, False, False
+            try:
+                if called:
+                    self._store.wait_for_holds(self._name)
+                self._on_close()
+            except Exception as error:
+                self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        """Or a store that does not answer would hold up every step."""
+        self._has_failed, self._context, self.outgoing = True, None, None
+        self._core.journal.error("telling Ray's workers of a step", error)

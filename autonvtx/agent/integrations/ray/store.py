@@ -1,0 +1,90 @@
+"""What the processes of one Ray job tell each other, in the cluster's key-value store."""
+
+from __future__ import annotations
+
+import json
+import time
+from typing import Any
+
+# Keys, or their beginnings.
+ENDED = "ended/"  # a leader's last `Ending`
+CURRENT = "current"  # the context for calls that cannot carry one
+HOLD = "hold/"  # a chosen worker that is inside a step or a window
+NODE = "node/"  # a node that has files for the driver
+NEWS = "news/"  # a node on which a window has closed
+OVER = "over"  # the driver is leaving
+
+# A hold's states.
+OPEN, BUSY, CLOSING = "open", "busy", "closing"
+
+_NAMESPACE = b"autonvtx"
+_ANSWER_SECONDS = 10.0
+_NOTICE_SECONDS = 5.0  # for a worker to see that its window has closed
+_CLOSING_SECONDS = 120.0  # for its profiler to stop
+_POLL_SECONDS = 0.02
+
+
+class Store:
+    """Every method raises what Ray's client raises."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._client = worker.gcs_client
+        self._unanswered: set[str] = set()
+
+    @property
+    def job(self) -> str:
+        """A worker that was started ahead of time has none until its first call."""
+        return str(self._worker.current_job_id.hex())
+
+    def put(self, key: str, value: object = True) -> None:
+        content = json.dumps(value).encode()
+        self._client.internal_kv_put(self._key(key), content, True, _NAMESPACE, _ANSWER_SECONDS)
+
+    def get(self, *keys: str) -> list[Any]:
+        """None for a key that is not there."""
+        asked = [self._key(key) for key in keys]
+        found = self._client.internal_kv_multi_get(asked, _NAMESPACE, _ANSWER_SECONDS)
+        return [json.loads(found.get(key) or "null") for key in asked]
+
+    def under(self, prefix: str) -> dict[str, Any]:
+        start = self._key(prefix)
+        keys = self._client.internal_kv_keys(start, _NAMESPACE, _ANSWER_SECONDS)
+        names = [key[len(start) :].decode() for key in keys]
+        values = self.get(*(prefix + name for name in names)) if names else []
+        return {name: value for name, value in zip(names, values, strict=True) if value}
+
+    def remove(self, key: str, and_under: bool = False) -> None:
+        self._client.internal_kv_del(self._key(key), and_under, _NAMESPACE, _ANSWER_SECONDS)
+
+    def wait_for_holds(self, leader: str | None) -> dict[str, Any]:
+        """Gives workers time to close, as the job may kill them next. Returns those that have not.
+
+        A leader waits for its own idle workers. With None, the driver waits for every one.
+        """
+        began = time.monotonic()
+        while True:
+            holds = self.under(HOLD + (f"{leader}/" if leader else ""))
+            waited = time.monotonic() - began
+            awaited = [
+                name
+                for name, hold in holds.items()
+                if name not in self._unanswered
+                and not (leader and hold["state"] == BUSY)
+                and waited < (_CLOSING_SECONDS if hold["state"] == CLOSING else _NOTICE_SECONDS)
+            ]
+            if waited > _NOTICE_SECONDS / 5:
+                self._unanswered.update(name for name in awaited if _has_died(holds[name]))
+            if not awaited:
+                return holds
+            time.sleep(max(_POLL_SECONDS, waited / 10))
+
+    def _key(self, key: str) -> bytes:
+        return f"{self.job}/{key}".encode()
+
+
+def _has_died(hold: dict[str, Any]) -> bool:
+    from ray._private import state
+
+    actor = state.actors(hold["actor"]) if hold["actor"] else None
+    return bool(actor and (actor["State"] != "ALIVE" or actor["Pid"] != hold["pid"]))

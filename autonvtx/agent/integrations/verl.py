@@ -1,0 +1,62 @@
+"""verl: its roles, the names of worker-group calls, and life beside its own profiler."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from autonvtx.agent.interface import Args, Core, Kwargs
+from autonvtx.nsys.environment import OUTPUT_VARIABLE
+
+_TIMELINE_TOOLS = ("nsys", "torch", "npu")
+
+
+def role_of(cls: type) -> str | None:
+    """Of an actor's class. Colocated workers have all their roles, as in `actor_rollout+critic`."""
+    if "verl" not in sys.modules:
+        return None
+    if "TaskRunner" in cls.__name__:
+        return "controller"
+    workers = getattr(cls, "raw_cls_dict", None)
+    if cls.__name__ == "WorkerDict":
+        constructor = inspect.unwrap(inspect.getattr_static(cls, "__init__"))
+        workers = inspect.getclosurevars(constructor).nonlocals.get("cls_dict")
+    return "+".join(workers) if isinstance(workers, dict) else None
+
+
+def name_group_calls(core: Core, base: Any) -> None:
+    """`func_generator` makes a class for each method of a group, and names it after the method."""
+    factory = getattr(base, "func_generator", None)
+
+    def name_call(call: object) -> None:
+        try:
+            cls = type(call)
+            if cls.__base__ and cls.__base__.__name__ == "Functor":
+                rules = core.patches.rules_of(factory)
+                core.patches.apply_rules(rules, cls, "__call__", cls.__name__)
+        except Exception as error:
+            core.journal.error("naming a worker group's call", error)
+
+    core.patches.handle_products(factory, name_call)
+
+
+def give_way_to_profiler(core: Core, module: Any) -> None:
+    def construct(original: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
+        original(*args, **kwargs)
+        tool = getattr(args[0], "_tool", None)
+        is_on = all(getattr(args[0], name, False) for name in ("_enable", "_this_rank"))
+        if is_on and tool in _TIMELINE_TOOLS and not core.is_closed:
+            _give_way(core, tool)
+
+    core.patches.intercept(module.DistProfiler, "__init__", construct)
+
+
+def _give_way(core: Core, theirs: str) -> None:
+    text = f"verl's own profiler ({theirs}) is on too"
+    # An nsys that autonvtx started waits for our own trigger, so verl's is not in its way.
+    if OUTPUT_VARIABLE not in os.environ and core.profilers.give_way():
+        text += ", so it alone starts and stops the profiler, and --steps only chooses the ranges"
+    core.journal.note("verl", f"{text}; set its `enable` to False to leave that to autonvtx")

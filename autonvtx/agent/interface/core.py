@@ -1,0 +1,72 @@
+"""The object that each integration is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from autonvtx.agent import boot
+from autonvtx.agent.base.identity import RankFinder
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.interface.patches import Patches
+from autonvtx.agent.interface.steps import Profilers, Steps
+from autonvtx.agent.probes.sites import GATE
+from autonvtx.agent.session.session import Session
+from autonvtx.plan import Plan
+
+
+class Core:
+    """Stays valid across a fork: it always speaks to the current process's session."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        patches: Patches,
+        session: Callable[[], Session],
+        rank_finders: list[RankFinder],
+        before_exit: list[Callable[[], None]],
+    ) -> None:
+        self.plan, self.patches = plan, patches
+        self.steps, self.profilers = Steps(plan, session), Profilers(session)
+        self._session, self._rank_finders, self._before_exit = session, rank_finders, before_exit
+
+    @property
+    def journal(self) -> Journal:
+        return self._session().journal
+
+    @property
+    def emitting(self) -> bool:
+        """Whether calls get ranges now."""
+        return GATE.emitting
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether this process's part in the run is over."""
+        return self._session().counter.retired
+
+    @property
+    def rank(self) -> int | None:
+        return self._session().identity.rank
+
+    @property
+    def role(self) -> str | None:
+        return self._session().identity.role
+
+    @property
+    def is_selected(self) -> bool:
+        return self._session().identity.selected
+
+    def find_rank_with(self, finder: RankFinder) -> None:
+        """`finder` is asked until it knows the rank, and then beats the environment's."""
+        self._rank_finders.append(finder)
+
+    def assign_role(self, role: str) -> None:
+        self._session().identity.role = role
+        self._session().selection.refresh()
+
+    def before_exit(self, action: Callable[[], None]) -> None:
+        """`action` runs at exit or `uninstall()`, while the last step and window are still open."""
+        self._before_exit.append(action)
+
+    def leave_process(self) -> None:
+        """Takes autonvtx out of a process that runs none of the job's code."""
+        boot.detach()

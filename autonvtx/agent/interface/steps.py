@@ -1,0 +1,117 @@
+"""How an integration leads or follows steps across processes, and has a say in profiling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from autonvtx.agent.session.session import Session
+from autonvtx.agent.steps.counter import UNKNOWN, Reading, Step, StepBegins, StepEnds
+from autonvtx.plan import Plan, StepSource, Window
+from autonvtx.run_folder.layout import NO_STEP
+
+
+class Steps:
+    def __init__(self, plan: Plan, session: Callable[[], Session]) -> None:
+        self._plan, self._session = plan, session
+
+    @property
+    def current(self) -> Step | None:
+        return self._session().counter.step
+
+    @property
+    def source(self) -> StepSource | None:
+        return self._session().counter.source
+
+    @property
+    def windows(self) -> tuple[Window, ...]:
+        """Those that hold the current step."""
+        return self._session().schedule.active
+
+    def arm(self, pack: str) -> None:
+        """Does what an `arm` mark of that pack would, for a call that was made before we came."""
+        session = self._session()
+        for source in self._plan.step_sources:
+            if source.marks[0].selector.pack == pack and session.counter.claim(source):
+                session.arming.arm(lambda: UNKNOWN)
+
+    def listen(self, begun: StepBegins, ending: StepEnds, ended: StepEnds) -> Callable[[], None]:
+        """Returns the function that stops it.
+
+        `begun` is called once any window has opened, `ending` before it closes and `ended` after.
+        """
+        counter = self._session().counter
+        counter.on_begin += (begun,)
+        counter.on_end = (ending, *counter.on_end, ended)
+
+        def stop() -> None:
+            counter.on_begin = tuple(each for each in counter.on_begin if each is not begun)
+            counter.on_end = tuple(each for each in counter.on_end if each not in (ending, ended))
+
+        return stop
+
+    def follow(self, step: Step, source_name: str, windows: Sequence[Window]) -> None:
+        """Begins a step that another process has counted, inside the windows that it chose."""
+        session = self._session()
+        self._set_following(True)
+        for source in self._plan.step_sources:
+            if source.name == source_name:
+                session.counter.claim(source)
+        session.counter.abandon()
+        with session.schedule.dictated(windows):
+            session.counter.begin(Reading(number=step.number), step.ordinal)
+
+    def stop_following(self) -> None:
+        self._set_following(False)
+
+    def end(self, number: int | None) -> None:
+        """Ends the current step as finished. `number` is its own, if that turned out different."""
+        self._session().counter.end(Reading(number=number))
+
+    def abandon(self) -> None:
+        """Ends it as unfinished."""
+        self._session().counter.abandon()
+
+    def leave_windows(self) -> None:
+        """Closes any open window. No other rank waits for this process until its next step."""
+        self._session().leave_windows()
+
+    def _set_following(self, following: bool) -> None:
+        """A follower takes no requests and waits for no other rank: its leader does both."""
+        session = self._session()
+        session.captures.serve_calls(following)
+        session.requests.paused, session.control.waits_for_peers = following, not following
+
+
+class Profilers:
+    def __init__(self, session: Callable[[], Session]) -> None:
+        self._session = session
+
+    def serve_calls(self, serves: bool) -> None:
+        """If so, `--discrete` runs the profilers only from `call_begins` to `call_ends`."""
+        self._session().captures.serve_calls(serves)
+
+    def call_begins(self, name: str) -> None:
+        session = self._session()
+        step = session.counter.step
+        session.captures.call_begins(name, step.number if step else NO_STEP)
+
+    def call_ends(self) -> None:
+        self._session().captures.call_ends()
+
+    def poll(self) -> None:
+        """Gives them a turn on this thread, for what only this thread can finish."""
+        self._session().control.poll()
+
+    def give_way(self) -> bool:
+        """Leaves starting and stopping to the framework. False if we would have done neither."""
+        session = self._session()
+        if not (session.control.profilers and session.has_windows and session.identity.selected):
+            return False
+        session.control.enabled = False
+        return True
+
+    def has_nvtx_domains(self) -> bool:
+        """Whether this process could give nsys the NVTX trigger."""
+        from autonvtx.agent.sinks.nvtx import why_no_domains
+
+        return why_no_domains() is None

@@ -1,0 +1,120 @@
+"""Applies the plan's selectors to modules and classes as they appear."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase, translate
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.patching import aliases, requirements
+from autonvtx.agent.patching.aliases import Swaps
+from autonvtx.agent.patching.patcher import Patcher
+from autonvtx.agent.patching.subclasses import SubclassWatch
+from autonvtx.agent.patching.targets import Found, Target, has_wildcard
+from autonvtx.agent.probes.sites import Binding
+from autonvtx.plan import Plan
+
+
+class Matcher:
+    def __init__(self, plan: Plan, patcher: Patcher, journal: Callable[[], Journal]) -> None:
+        self._patcher, self._journal = patcher, journal
+        self._targets = [Target(selector) for selector in plan.selectors()]
+        self.subclasses = SubclassWatch()
+        self._exact: dict[str, set[int]] = defaultdict(set)
+        patterns: dict[str, set[int]] = defaultdict(set)
+        self._users: dict[str, set[int]] = defaultdict(set)
+        for index, target in enumerate(self._targets):
+            for module, _ in target.splits:
+                (patterns if has_wildcard(module) else self._exact)[module].add(index)
+                if not target.selector.pack:
+                    self._users[module].add(index)
+        self._patterns = [(re.compile(translate(p)).match, found) for p, found in patterns.items()]
+
+    def selectors_for(self, name: str) -> list[int]:
+        if name.partition(".")[0] == "autonvtx":
+            return []
+        indices = set(self._exact.get(name, ()))
+        for matches, those in self._patterns:
+            if matches(name):
+                indices |= those
+        # A user may name what a package only hands out on request from one of its submodules.
+        while self._users and (name := name.rpartition(".")[0]):
+            indices.update(self._users.get(name, ()))
+        return sorted(indices)
+
+    def wanted_names(self, module_names: Iterable[str]) -> Callable[[str, bool], bool]:
+        """Tells whether a top-level name of these modules may be a target, or hold one."""
+        heads = {
+            qualname.partition(".")[0]
+            for name in module_names
+            for index in self.selectors_for(name)
+            for module, qualname in self._targets[index].splits
+            if fnmatchcase(name, module)
+        }
+        # A star may span dots, as in `*Norm.*` or `*forward`.
+        patterns = [re.sub(r"\*.*", "*", head) for head in heads if has_wildcard(head)]
+        return lambda name, is_definition: (
+            name in heads or (is_definition and any(fnmatchcase(name, each) for each in patterns))
+        )
+
+    def apply(
+        self, name: str, module: object, only: list[str] | None = None, complete: bool = True
+    ) -> None:
+        """With `complete` false the module is still executing, so a missing name may yet come."""
+        swaps, owners = Swaps(), dict[int, object]()
+        # A function's first rule decides its wrapper's kind, and `call` suits any kind.
+        indices = self.selectors_for(name)
+        for index in sorted(indices, key=lambda at: self._targets[at].selector.kind == "call"):
+            try:
+                self._apply_selector(index, name, module, only, complete, swaps, owners)
+            except Exception as error:
+                selector = self._targets[index].selector
+                self._journal().error(f"applying {selector.target} ({selector.origin})", error)
+        if swaps.pairs:
+            self._patcher.reach_other_holders(owners.values(), swaps)
+
+    def _apply_selector(
+        self,
+        index: int,
+        name: str,
+        module: object,
+        only: list[str] | None,
+        complete: bool,
+        swaps: Swaps,
+        owners: dict[int, object],
+    ) -> None:
+        target = self._targets[index]
+        selector = target.selector
+        search = target.search(name, module, only)
+        problem = search.problem
+        if has_wildcard(selector.target) and not search.bases:
+            problem = problem or "the pattern takes nothing that its module defines"
+        if (search.found or search.bases) and not requirements.is_met(selector.requires):
+            self._journal().event_once("skipped", quiet=True, selector=index)
+            return
+        for base, member in search.bases:
+            listener = functools.partial(self._subclass_defined, index, member, base)
+            self.subclasses.watch(base, (index, member), listener)
+        self._patch(index, search.found, swaps)
+        owners.update({id(found.owner): found.owner for found in search.found})
+        if problem and complete and not search.found and not selector.pack:
+            self._journal().event_once("unmatched", selector=index, reason=problem)
+
+    def _subclass_defined(self, index: int, member: str, base: type, subclass: type) -> None:
+        try:
+            swaps = Swaps()
+            self._patch(index, self._targets[index].find_in_subclass(subclass, base, member), swaps)
+            aliases.rebind_names(subclass, swaps)
+        except Exception as error:
+            self._journal().error(f"patching a subclass of {base.__qualname__}", error)
+
+    def _patch(self, index: int, functions: list[Found], swaps: Swaps) -> None:
+        selector = self._targets[index].selector
+        for found in functions:
+            binding = Binding(index, selector.target, found.qualname, found.receiver)
+            self._patcher.patch(found, binding, selector.kind, swaps)
+        if functions:
+            self._journal().event_once("matched", selector=index)

@@ -1,0 +1,209 @@
+"""Puts wrappers in the place of what a target found, and takes them out again."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable
+from types import FunctionType
+from typing import Any
+
+from autonvtx.agent import probes
+from autonvtx.agent.base.introspection import (
+    around,
+    defining_class,
+    function_of,
+    is_class,
+    is_proxy,
+    namespace_of,
+)
+from autonvtx.agent.patching import aliases, deferred, wrappers
+from autonvtx.agent.patching.aliases import Swaps
+from autonvtx.agent.patching.deferred import DELEGATING_SHAPES
+from autonvtx.agent.patching.targets import Found
+from autonvtx.agent.probes import Args, Kwargs
+from autonvtx.agent.probes.sites import Binding, Gate, Site
+from autonvtx.plan import Plan
+
+# `Site.adopt` for the shapes whose time is not simply the call's.
+_ADOPTERS: dict[str, Any] = {
+    "generator": deferred.Resumptions,
+    "async generator": deferred.async_resumption,
+    "returns coroutine": deferred.call_for_coroutine,
+    "returns generator": deferred.call_for_generator,
+}
+
+
+def site_of(function: Any) -> Site | None:
+    site = function._self_site if is_proxy(function) else wrappers.site_in(function)
+    return site if type(site) is Site else None
+
+
+class Patcher:
+    def __init__(self, plan: Plan, gate: Gate) -> None:
+        self._plan, self._gate = plan, gate
+        # By the id of the original, which its wrapper keeps alive.
+        self._wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._in_place: weakref.WeakSet[FunctionType] = weakref.WeakSet()
+        # For each wrapper's id: the owners and names under which it was put, and if those are new.
+        self._places: dict[int, list[tuple[weakref.ref[Any], str, bool]]] = {}
+
+    def patch(self, found: Found, binding: Binding, kind: str, swaps: Swaps) -> None:
+        """Adds any new wrapper to `swaps`."""
+        if kind == "context" and found.attribute == "__enter__":
+            self._patch_manager_class(found, binding, swaps)
+        else:
+            _bind(self._install(found, kind, swaps), binding)
+
+    def reach_other_holders(self, owners: Iterable[object], swaps: Swaps) -> None:
+        for owner in owners:
+            aliases.rebind_names(owner, swaps)
+        undone, not_functions = Swaps(), Swaps()
+        for pair in swaps.pairs.values():
+            if type(pair[0]) is not FunctionType:
+                not_functions.add(*pair)
+            elif aliases.is_held_elsewhere(pair):
+                self.move_into(*pair)
+                undone.add(*reversed(pair))
+        self._put_back(undone)
+        for owner in owners if undone.pairs else ():
+            aliases.rebind_names(owner, undone)
+        aliases.rebind_imported_names(not_functions)
+
+    def move_into(self, original: FunctionType, wrapper: FunctionType) -> None:
+        """Makes `original` itself do what `wrapper` does."""
+        site: Any = site_of(wrapper)
+        wrappers.wrap_in_place(original, site)
+        self._exempt(site, original)
+        self._in_place.add(original)
+        self._wrappers.pop(id(original), None)
+
+    def restore(self) -> None:
+        swaps = Swaps()
+        for wrapper in list(self._wrappers.values()):
+            site: Any = site_of(wrapper)
+            swaps.add(wrapper, site.function)
+        self._put_back(swaps)
+        aliases.rebind_imported_names(swaps)
+        for function in list(self._in_place):
+            wrappers.unwrap_in_place(function)
+
+    def wrap(self, function: Any, kind: str = "call") -> Any:
+        """The wrapper of `function`, which may be that wrapper already."""
+        for candidate in (function, self._wrappers.get(id(function))):
+            site = site_of(candidate)
+            if site and site.gate is self._gate and kind in ("call", site.shape):
+                return candidate
+        wrapper = self._new_wrapper(function, kind)
+        self._wrappers[id(function)] = wrapper
+        return wrapper
+
+    def _put_back(self, originals: Swaps) -> None:
+        for key, (wrapper, original) in originals.pairs.items():
+            for reference, name, added in self._places.pop(key, ()):
+                value = namespace_of(owner := reference()).get(name)
+                if function_of(value) is wrapper:
+                    if added:
+                        delattr(owner, name)
+                    else:
+                        aliases.store(owner, name, around(value, original))
+                if is_class(owner):
+                    aliases.rebind_names(owner, originals)
+
+    def new_site(self, shape: str, function: Any) -> Site:
+        site = Site(self._gate, shape, function)
+        if shape == "context":
+            from autonvtx.agent.patching.proxies import timed_block
+
+            site.adopt = functools.partial(timed_block, site)
+        elif shape == "factory":
+            site.adopt = functools.partial(self._wrap_product, site)
+        elif shape in _ADOPTERS:
+            site.adopt = functools.partial(_ADOPTERS[shape], site)
+        return site
+
+    def _new_wrapper(self, function: Any, kind: str) -> Any:
+        shape = wrappers.shape_of(function)
+        if kind != "call" and shape in ("plain", *DELEGATING_SHAPES):
+            shape = kind
+        site = self.new_site(shape, function)
+        if type(function) in (FunctionType, functools._lru_cache_wrapper):
+            wrapper = wrappers.wrap_function(function, site, shape)
+            self._exempt(site, wrapper)
+            return wrapper
+        from autonvtx.agent.patching.proxies import CallableProxy
+
+        return CallableProxy(function, site)
+
+    def _exempt(self, site: Site, wrapper: FunctionType) -> None:
+        """From the compiler that is loaded now, and through `site.code` from one loaded later."""
+        site.code = wrapper.__code__
+        self._gate.exempt(site.code)
+
+    def _install(self, found: Found, kind: str, swaps: Swaps) -> Site:
+        # An earlier rule of the same batch may have changed it since it was found.
+        names = namespace_of(found.owner)
+        value = names.get(found.attribute, found.value)
+        function = function_of(value)
+        wrapper = self.wrap(function, kind)
+        if wrapper is not function:
+            added = found.attribute not in names
+            aliases.apply_patch(found.owner, found.attribute, around(value, wrapper))
+            swaps.add(function, wrapper)
+            if is_class(found.owner) or type(found.owner).__weakrefoffset__:
+                place = weakref.ref(found.owner), found.attribute, added
+                self._places.setdefault(id(wrapper), []).append(place)
+        site = site_of(wrapper)
+        assert site is not None
+        return site
+
+    def _wrap_product(self, factory: Site, product: Any, args: Args, kwargs: Kwargs) -> Any:
+        if self._gate.maker is None or not callable(product) or is_class(product):
+            return product
+        try:
+            wrapper = self.wrap(product)
+            site = site_of(wrapper)
+            assert site is not None
+            # Where the factory decorates a function that has a rule of its own, that rule decides.
+            decided = any(self._has_users_rule(site_of(argument)) for argument in args)
+            for index, binding in factory.selected():
+                if not (decided and index < len(self._plan.rules)):
+                    _bind(site, binding)
+        except Exception as error:
+            self._gate.maker.error(error)
+            return product
+        return wrapper
+
+    def _has_users_rule(self, site: Site | None) -> bool:
+        rules, selected = self._plan.rules, site.selected() if site else []
+        return any(at < len(rules) and not rules[at].selector.pack for at, _ in selected)
+
+    def _patch_manager_class(self, found: Found, binding: Binding, swaps: Swaps) -> None:
+        """A class cannot be replaced, so the block is timed from `__enter__` to `__exit__`."""
+        cls = found.receiver or found.owner
+        owner: Any = defining_class(cls, "__exit__")
+        leaving = Found(owner, "__exit__", vars(owner)["__exit__"], found.qualname)
+        entry, exit_ = (self._install(each, "context", swaps) for each in (found, leaving))
+        if not entry.bindings:
+            blocks: dict[int, list[probes.Entered]] = {}
+
+            def entered(result: Any, args: Args, kwargs: Kwargs) -> Any:
+                blocks.setdefault(id(args[0]), []).append(probes.enter(entry.probe, args, kwargs))
+                return result
+
+            def exited(result: Any, args: Args, kwargs: Kwargs) -> Any:
+                if open_blocks := blocks.get(id(args[0])):
+                    probes.leave(open_blocks.pop())
+                    if not open_blocks:
+                        blocks.pop(id(args[0]), None)
+                return result
+
+            entry.adopt, exit_.adopt = entered, exited
+        _bind(entry, binding)
+
+
+def _bind(site: Site, binding: Binding) -> None:
+    key = (binding.selector, id(binding.receiver), binding.make_probe)
+    if all(key != (b.selector, id(b.receiver), b.make_probe) for b in site.bindings):
+        site.bindings.append(binding)
+        site.forget()

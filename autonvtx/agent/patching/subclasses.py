@@ -1,0 +1,54 @@
+"""Tells of each class that is derived from a base from now on."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from autonvtx.agent.patching import aliases
+
+Listener = Callable[[type], None]
+
+
+class _Listeners(dict[object, Listener]):
+    def __call__(self, subclass: type) -> None:
+        for listener in list(self.values()):
+            listener(subclass)
+
+    def __reduce__(self) -> Any:
+        # With a base that is pickled by value goes a harmless stand-in, not autonvtx.
+        return functools.partial, (id,)
+
+
+class SubclassWatch:
+    def __init__(self) -> None:
+        self._bases: weakref.WeakKeyDictionary[type, tuple[_Listeners, Any]]
+        self._bases = weakref.WeakKeyDictionary()
+
+    def watch(self, base: type, key: object, listener: Listener) -> None:
+        if base not in self._bases:
+            listeners, own = _Listeners(), vars(base).get("__init_subclass__")
+            aliases.store(base, "__init_subclass__", _hook(base, own, listeners))
+            self._bases[base] = listeners, own
+        self._bases[base][0][key] = listener
+
+    def restore(self) -> None:
+        for base, (_, own) in list(self._bases.items()):
+            if own is None:
+                type.__delattr__(base, "__init_subclass__")
+            else:
+                aliases.store(base, "__init_subclass__", own)
+        self._bases.clear()
+
+
+def _hook(base: Any, own: Any, listeners: Listener) -> Any:
+    def __init_subclass__(cls: Any, /, **options: Any) -> None:
+        if own is None:
+            super(base, cls).__init_subclass__(**options)
+        else:
+            own.__get__(None, cls)(**options)
+        listeners(cls)
+
+    return classmethod(__init_subclass__)

@@ -1,0 +1,273 @@
+"""Resolves a selector's target in a module, without running any of the module's code."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from autonvtx.agent.base.introspection import (
+    MISSING,
+    can_patch,
+    defining_class,
+    function_of,
+    is_callable_object,
+    is_class,
+    is_function,
+    namespace_of,
+    static_attribute,
+    subclasses_of,
+)
+from autonvtx.agent.patching import remote
+from autonvtx.plan import Selector
+
+_MAIN_ALIASES = {"__mp_main__": "__main__"}
+
+
+@dataclass(frozen=True)
+class Found:
+    owner: Any  # the module or class in which to put the patch
+    attribute: str
+    value: Any  # as it is stored: a function, a descriptor or another callable
+    qualname: str  # the range's default name
+    # For an inherited method or an object's: the class or object whose calls are meant.
+    receiver: Any = None
+
+
+@dataclass
+class Search:
+    found: list[Found] = field(default_factory=list)
+    bases: list[tuple[type, str]] = field(default_factory=list)  # with `subclasses`: class, member
+    problem: str | None = None  # why nothing was found, where that is known
+
+
+def has_wildcard(pattern: str) -> bool:
+    return any(char in pattern for char in "*?[")
+
+
+class Target:
+    def __init__(self, selector: Selector) -> None:
+        self.selector = selector
+        module, colon, qualname = selector.target.partition(":")
+        parts = module.split(".")
+        # The all-dots spelling does not say where the module ends, so every place is tried.
+        self.splits = (
+            [(module, qualname)]
+            if colon
+            else [(".".join(parts[:at]), ".".join(parts[at:])) for at in range(1, len(parts))]
+        )
+
+    def find(self, module_name: str, module: object) -> list[Found]:
+        return self.search(module_name, module).found
+
+    def search(self, module_name: str, module: object, only: list[str] | None = None) -> Search:
+        """`only` limits the search to those of the module's top-level names."""
+        search = Search()
+        for pattern, qualname in self.splits:
+            if _matches(module_name, pattern):
+                if has_wildcard(pattern) or has_wildcard(qualname):
+                    self._search_definitions(search, module, qualname, only)
+                elif only is None or qualname.partition(".")[0] in only:
+                    self._search_name(search, module_name, module, qualname)
+            elif module_name.startswith(f"{pattern}.") and _is_lazy(pattern, qualname):
+                self._search_definitions(search, module, qualname, only)
+        for base, member in search.bases:
+            for subclass in subclasses_of(base):
+                search.found += self.find_in_subclass(subclass, base, member)
+        search.found = [found for found in search.found if self._admits(module_name, found)]
+        return search
+
+    def find_in_subclass(self, subclass: type, base: type, member: str) -> list[Found]:
+        if has_wildcard(member):
+            found = list(_methods(subclass, subclass.__qualname__, member))
+        else:
+            # The method may come from a mixin. What comes from `base` is patched there.
+            owner = defining_class(subclass, member)
+            covered = owner is None or issubclass(base, owner)
+            covered = covered or (owner is not subclass and base in type.mro(owner or object))
+            found = [] if covered else _member(subclass, member, subclass.__qualname__)
+        return [each for each in found if self._admits(subclass.__module__, each)]
+
+    def _admits(self, module_name: str, found: Found) -> bool:
+        having = self.selector.having
+        if having and having not in namespace_of(function_of(found.value)):
+            return False
+        qualname = found.qualname
+        spellings = (qualname, f"{module_name}:{qualname}", f"{module_name}.{qualname}")
+        excluded = self.selector.exclude
+        return not any(_matches(name, pattern) for pattern in excluded for name in spellings)
+
+    def _search_name(self, search: Search, module_name: str, module: object, qualname: str) -> None:
+        *path, member = qualname.split(".")
+        owner = _walk(module, path)
+        if owner is MISSING:
+            search.problem = f"{module_name} has no {'.'.join(path)}"
+            return
+        if self.selector.subclasses and is_class(owner):
+            search.bases.append((owner, member))
+        value: Any = _behind_remote(static_attribute(owner, member))
+        function = function_of(value)
+        if value is MISSING:
+            search.problem = f"{'.'.join([module_name, *path])} has no {member}"
+        elif held := _held_function(value, qualname):
+            search.found.append(held)
+        elif is_class(value):
+            if self.selector.kind == "context" and defining_class(value, "__enter__"):
+                search.found += _member(value, "__enter__", qualname, suffix=False)
+            else:
+                search.problem = f"{qualname} is a class; name a method, or {qualname}.*"
+        elif not callable(function):
+            search.problem = f"{qualname} is of type {type(value).__name__}, which cannot be timed"
+        elif is_callable_object(value):
+            search.found += _member(value, "__call__", qualname, suffix=False)
+        elif found := _member(owner, member, ".".join(path)):
+            search.found += found
+        else:
+            search.problem = f"{qualname} belongs to a built-in type, which cannot be patched"
+
+    def _search_definitions(
+        self, search: Search, module: object, pattern: str, only: list[str] | None
+    ) -> None:
+        names = namespace_of(module)
+        home = _home(names.get("__name__"))
+        class_pattern, _, member = pattern.rpartition(".")
+        if class_pattern and not has_wildcard(class_pattern) and _names_one_module(self.selector):
+            # The class is named outright, so it may be a re-export.
+            owner = _walk(module, class_pattern.split("."))
+            wanted = only is None or class_pattern.partition(".")[0] in only
+            classes = [(class_pattern, owner)] if wanted and is_class(owner) else []
+        else:
+            members = [(name, names[name]) for name in list(only or names) if name in names]
+            classes = list(_classes(members, home))
+            places = (
+                _held_function(v, name) or Found(module, name, v, name) for name, v in members
+            )
+            search.found += [
+                each
+                for each in places
+                if _suits_a_wildcard(each.value)
+                and _home(each.value.__module__) == home
+                and _wildcard_takes(each.qualname, each.qualname, pattern)
+            ]
+        for qualname, owner in classes:
+            if class_pattern and not has_wildcard(member):
+                if _matches(qualname, class_pattern) and member in vars(owner):
+                    value = vars(owner)[member]
+                    if callable(function_of(value)) and not is_class(value):
+                        search.found += _member(owner, member, qualname)
+            else:
+                search.found += _methods(owner, qualname, pattern, whole=True)
+            if self.selector.subclasses and _matches(qualname, class_pattern):
+                search.bases.append((owner, member))
+
+
+def _names_one_module(selector: Selector) -> bool:
+    module, colon, _ = selector.target.partition(":")
+    if not colon:
+        module = selector.target.rpartition(".")[0]
+    return not has_wildcard(module) and has_wildcard(selector.target)
+
+
+@functools.lru_cache(maxsize=1024)
+def _regex(pattern: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(pattern))
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return bool(_regex(pattern).match(name)) if has_wildcard(pattern) else name == pattern
+
+
+def _wildcard_takes(name: str, qualname: str, pattern: str) -> bool:
+    # Special methods run everywhere, also in the midst of patching; they must be asked for.
+    special = name.startswith("__") and name.endswith("__")
+    asked = pattern.rpartition(".")[2].startswith("__")
+    return (asked or not special) and _matches(qualname, pattern)
+
+
+def _suits_a_wildcard(value: Any) -> bool:
+    """A function that looks at its caller's frame would find the wrapper's."""
+    names = value.__code__.co_names if type(value) is FunctionType else ()
+    return is_function(value) and not {"_getframe", "currentframe"}.intersection(names)
+
+
+def _is_borrowed(function: Any, cls: type) -> bool:
+    """As in `encode = staticmethod(json.dumps)`."""
+    module = sys.modules.get(function.__module__)
+    is_foreign = _home(function.__module__) != _home(cls.__module__)
+    return is_foreign and namespace_of(module).get(function.__name__) is function
+
+
+def _home(module_name: Any) -> Any:
+    return _MAIN_ALIASES.get(module_name, module_name)
+
+
+def _is_lazy(package_name: str, qualname: str) -> bool:
+    """Whether the package offers the name only on request, through __getattr__."""
+    package = sys.modules.get(package_name)
+    names = namespace_of(package)
+    lazy = "__getattr__" in names or defining_class(type(package), "__getattr__") is not None
+    return lazy and not has_wildcard(qualname) and qualname.partition(".")[0] not in names
+
+
+def _walk(owner: Any, path: list[str]) -> Any:
+    for name in path:
+        owner = static_attribute(owner, name)
+        if owner is MISSING:
+            break
+        owner = _behind_remote(owner)
+    return owner
+
+
+def _behind_remote(value: object) -> object:
+    cls = remote.actor_class(value)
+    return value if cls is None else cls
+
+
+def _held_function(holder: object, qualname: str) -> Found | None:
+    name = remote.task_function(holder)
+    return Found(holder, name, namespace_of(holder)[name], qualname) if name else None
+
+
+def _member(owner: Any, name: str, prefix: str, suffix: bool = True) -> list[Found]:
+    qualname = ".".join(filter(None, (prefix, name))) if suffix else prefix
+    value = static_attribute(owner, name)
+    if not is_class(owner) and name in namespace_of(owner):
+        return [Found(owner, name, value, qualname)]
+    cls = owner if is_class(owner) else type(owner)
+    definer = defining_class(cls, name)
+    assert definer is not None
+    if can_patch(definer) and (definer is owner or type(value) is not staticmethod):
+        # Patched where it is defined: a copy in the heir would change the method resolution order
+        # and look like an override, and a patched instance would not pickle.
+        return [Found(definer, name, value, qualname, None if definer is owner else owner)]
+    if can_patch(cls):
+        return [Found(cls, name, value, qualname)]
+    return []
+
+
+def _methods(cls: type, qualname: str, pattern: str, whole: bool = False) -> Iterator[Found]:
+    """The methods that `cls` itself defines. With `whole`, the pattern is for `Class.method`."""
+    for name, value in list(vars(cls).items()) if can_patch(cls) else ():
+        function = value.__func__ if type(value) in (staticmethod, classmethod) else value
+        method = f"{qualname}.{name}"
+        wanted = _wildcard_takes(name, method if whole else name, pattern)
+        if wanted and _suits_a_wildcard(function) and not _is_borrowed(function, cls):
+            yield Found(cls, name, value, method)
+
+
+def _classes(
+    members: list[tuple[str, Any]], home: str, prefix: str = ""
+) -> Iterator[tuple[str, type]]:
+    for name, member in members:
+        value: Any = _behind_remote(member)
+        if is_class(value) and _home(vars(value).get("__module__")) == home:
+            qualname = prefix + name
+            # Nested classes only by their own name, as two classes may refer to each other.
+            if not prefix or value.__qualname__.endswith(qualname):
+                yield qualname, value
+                yield from _classes(list(vars(value).items()), home, f"{qualname}.")

@@ -1,0 +1,229 @@
+"""Builds the function that takes a Python function's place.
+
+It is a real function with the target's parameters, kind, globals, attributes and source location,
+and a code object of its own. That is what lets pickle, inspect, TorchScript and dynamo treat it as
+they treat the target. Its state is in two closure cells, and both can be pickled.
+
+A function that the job already holds elsewhere, as in a table, cannot be replaced: it would be
+missed there, compare unequal, and fail to pickle. It is given the wrapper's code instead, and as a
+closure cannot grow, its site becomes a global of its module.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import itertools
+import sys
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+SITE, ORIGINAL = "_autonvtx_site", "_autonvtx_original"
+_GLOBAL_SITE = "__autonvtx_site_"
+_numbers = itertools.count()
+
+# `@` keeps these names apart from the target's parameters. The target's globals may shadow any
+# builtin, so none is used. `compiling` is asked first: dynamo must never read the gate, or opening
+# a window would recompile. `(@f := x.f)()` is quicker than `x.f()` where f is a slot.
+_TIMED = """
+if (@f := @site.compiling)() or (@probe := @site.probe) is None:
+    return {call}
+if (@f := @probe.is_nested) is not None and @f() and (@probe := @probe.when_nested) is None:
+    return {call}
+@token = (@f := @probe.enter)({arguments}) if @probe.reads_arguments else (@f := @probe.enter)()
+try:
+    @result = {call}
+except:
+    @probe.fail(@token)
+    raise
+if (@f := @probe.returned) is None:
+    (@f := @probe.leave)(@token)
+else:
+    @f(@token, @result)
+return @result
+"""
+_ADOPTING = """
+if @site.compiling() or @site.adopt is None:
+    return {call}
+return @site.adopt({call}, {arguments})
+"""
+_DELEGATING = """
+if @site.compiling() or @site.adopt is None:
+    return {call}
+return @site.adopt(@original, {arguments})
+"""
+_GENERATOR = """
+if @site.compiling() or @site.adopt is None:
+    return (yield from {call})
+return (yield from @site.adopt({call}, {arguments}))
+"""
+# There is no `yield from` for these. Only the outer generator may be known to the event loop,
+# which would otherwise close both at once.
+_ASYNC_GENERATOR = """
+import builtins as @builtins, sys as @sys
+@inner = {call}
+@hooks = @sys.get_asyncgen_hooks()
+@sys.set_asyncgen_hooks(None, @builtins.id)
+@resumption = @inner.asend(None)
+@sys.set_asyncgen_hooks(*@hooks)
+while True:
+    if @site.adopt is not None:
+        @resumption = @site.adopt(@resumption, {arguments})
+    try:
+        @items = [await @resumption]
+    except @builtins.StopAsyncIteration:
+        return
+    try:
+        @resumption = @inner.asend((yield @items.pop()))
+    except @builtins.BaseException as @error:
+        @resumption = @inner.athrow(@error)
+"""
+_BODIES = {
+    "plain": _TIMED,
+    "coroutine": _TIMED,
+    "returns coroutine": _DELEGATING,
+    "returns generator": _DELEGATING,
+    "generator": _GENERATOR,
+    "async generator": _ASYNC_GENERATOR,
+}
+
+
+def shape_of(function: object) -> str:
+    """How a call of `function` spends its time."""
+    flags = function.__code__.co_flags if type(function) is FunctionType else 0
+    if flags & inspect.CO_ASYNC_GENERATOR:
+        return "async generator"
+    if flags & inspect.CO_GENERATOR:
+        return "generator"
+    if flags & inspect.CO_COROUTINE:
+        return "coroutine"
+    # An ordinary decorator over one of those may hand back its work undone.
+    inner = inspect.unwrap(function) if callable(function) else None
+    if inner is not function and inspect.iscoroutinefunction(inner):
+        return "returns coroutine"
+    if inner is not function and inspect.isgeneratorfunction(inner):
+        return "returns generator"
+    return "plain"
+
+
+def wrap_function(original: Any, site: object, shape: str) -> FunctionType:
+    model = original if type(original) is FunctionType else _model_of_cached(original)
+    code = _code_for(model.__code__, shape, in_place=False)
+    # TorchScript compiles the target's source against the wrapper's closure, so it has those too.
+    cells = dict(zip(model.__code__.co_freevars, model.__closure__ or (), strict=True))
+    cells |= {SITE: CellType(site), ORIGINAL: CellType(original)}
+    return _like(model, code, tuple(cells[name] for name in code.co_freevars))
+
+
+def wrap_in_place(function: FunctionType, site: Any) -> None:
+    """`function` becomes its own wrapper, and `site.function` what it was."""
+    code, name = _code_for(function.__code__, site.shape, True), f"{_GLOBAL_SITE}{next(_numbers)}__"
+    names = tuple(name if each == _GLOBAL_SITE else each for each in code.co_names)
+    site.function = _like(function, function.__code__, function.__closure__)
+    function.__globals__[name] = site
+    function.__code__ = code.replace(co_names=names)
+
+
+def unwrap_in_place(function: FunctionType) -> None:
+    if name := _global_site_name(function):
+        function.__code__ = function.__globals__[name].function.__code__
+        del function.__globals__[name]
+
+
+def site_in(function: object) -> Any:
+    """None for anything that is not a wrapper."""
+    if type(function) is not FunctionType:
+        return None
+    free = function.__code__.co_freevars
+    if SITE in free:
+        return (function.__closure__ or ())[free.index(SITE)].cell_contents
+    return function.__globals__.get(_global_site_name(function))
+
+
+def _global_site_name(function: FunctionType) -> str:
+    """The global that holds the site of a function that was wrapped in place: its first name."""
+    names = function.__code__.co_names
+    return names[0] if names and names[0].startswith(_GLOBAL_SITE) else ""
+
+
+def _model_of_cached(cached: Any) -> FunctionType:
+    """A proxy would do, but dynamo sees through only the real cache."""
+
+    def model(*args: Any, **kwargs: Any) -> None: ...
+
+    functools.update_wrapper(model, cached)
+    vars(model).update(vars(cached), cache_info=cached.cache_info, cache_clear=cached.cache_clear)
+    inner = getattr(cached.__wrapped__, "__code__", None)
+    # Not our own file's name, or dynamo would refuse to trace it.
+    file, line = (inner.co_filename, inner.co_firstlineno) if inner else ("<cached>", 1)
+    code = model.__code__.replace(co_name=model.__name__, co_filename=file, co_firstlineno=line)
+    return _like(model, code, None, getattr(cached.__wrapped__, "__globals__", {}))
+
+
+def _like(model: Any, code: CodeType, closure: Any, names: Any = None) -> FunctionType:
+    names = model.__globals__ if names is None else names
+    function = FunctionType(code, names, None, model.__defaults__, closure)
+    for name in (*functools.WRAPPER_ASSIGNMENTS, "__kwdefaults__", "__dict__"):
+        setattr(function, name, getattr(model, name))
+    return function
+
+
+def _code_for(code: CodeType, shape: str, in_place: bool) -> CodeType:
+    template = _template(shape, *_parameters(code), code.co_freevars, in_place)
+    own_code = template.replace(
+        co_varnames=code.co_varnames[: code.co_argcount] + template.co_varnames[code.co_argcount :],
+        co_name=code.co_name,
+        co_filename=code.co_filename,
+        co_firstlineno=code.co_firstlineno,
+        co_flags=template.co_flags | code.co_flags & inspect.CO_ITERABLE_COROUTINE,
+    )
+    if sys.version_info >= (3, 11):
+        own_code = own_code.replace(co_qualname=code.co_qualname)
+    return own_code
+
+
+def _parameters(code: CodeType) -> tuple[str, str, str]:
+    """The parameter list, the call that passes it on, and that call as `args, kwargs`."""
+    # Numbered here and renamed later, so that many functions share one compiled template.
+    positional = [f"_autonvtx_{index}" for index in range(code.co_argcount)]
+    names = iter(code.co_varnames[code.co_argcount :])
+    keyword = [next(names) for _ in range(code.co_kwonlyargcount)]
+    star = [f"*{next(names)}"] if code.co_flags & inspect.CO_VARARGS else []
+    stars = [f"**{next(names)}"] if code.co_flags & inspect.CO_VARKEYWORDS else []
+    declared = [*positional, *(star or ["*"] * bool(keyword)), *keyword, *stars]
+    if code.co_posonlyargcount:
+        declared.insert(code.co_posonlyargcount, "/")
+    passed = [*positional, *star, *(f"{name}={name}" for name in keyword), *stars]
+    args = "".join(f"{name}, " for name in (*positional, *star))
+    items = ", ".join([*(f"{name!r}: {name}" for name in keyword), *stars])
+    kwargs = stars[0].lstrip("*") if stars and not keyword else f"{{{items}}}"
+    return ", ".join(declared), ", ".join(passed), f"({args}), {kwargs}"
+
+
+@functools.lru_cache(maxsize=512)
+def _template(
+    shape: str, declared: str, passed: str, arguments: str, free: tuple[str, ...], in_place: bool
+) -> CodeType:
+    body = _BODIES.get(shape, _ADOPTING)
+    if in_place:
+        body = f"@site = {_GLOBAL_SITE}\n@original = @site.function{body}"
+    call = f"{'await ' if shape == 'coroutine' else ''}@original({passed})"
+    lines = body.format(call=call, arguments=arguments).replace("@", "_autonvtx_").splitlines()
+    outer = ", ".join(sorted(free if in_place else {SITE, ORIGINAL, *free}))
+    keyword = "async def" if shape in ("coroutine", "async generator") else "def"
+    source = [
+        f"def outer({outer}):",
+        f" {keyword} _autonvtx_wrapper({declared}):",
+        f"  nonlocal {outer}" if outer else "",
+        *(f"  {line}" for line in lines),
+    ]
+    tree = ast.parse("\n".join(source))
+    # All on the target's first line: tracebacks and coverage must not see lines that it never ran.
+    for node in ast.walk(tree):
+        if hasattr(node, "lineno"):
+            vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=0)
+    code: CodeType = compile(tree, "<autonvtx>", "exec", dont_inherit=True)
+    for _ in range(2):
+        code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return code

@@ -1,0 +1,228 @@
+"""The gate, which decides for the whole process whether calls get ranges, and each wrapper's site.
+
+A wrapper reads one attribute, `site.probe`, so that a call outside a window costs almost nothing.
+The work is done when the gate opens or closes: it then sets that attribute on every site.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from threading import get_ident
+from types import CodeType, SimpleNamespace
+from typing import Any, Protocol
+
+from autonvtx.agent import probes
+from autonvtx.agent.boot import REVIVER
+from autonvtx.agent.probes import Args, Kwargs, Probe
+from autonvtx.common.pickling import attribute_of_sys
+
+Watcher = Callable[["Site"], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """One reason why a function is patched: usually a rule or a step mark that names it."""
+
+    selector: int | None  # its place in `Plan.selectors()`
+    target: str
+    qualname: str
+    receiver: Any = None  # if not None, only calls on this object, or on this class's, are meant
+    # In place of a selector, for `annotate` and `--modules`. It is given a `Prepare`.
+    make_probe: Callable[[Any], Probe | None] | None = None
+
+
+class Maker(Protocol):
+    """Turns a site's bindings into probes, when they are first needed."""
+
+    def step_probes(self, site: Site) -> list[Probe]:
+        """One for each step mark. All of them read arguments."""
+
+    def range_probe(self, site: Site) -> Probe | None: ...
+    def error(self, error: Exception) -> None: ...
+
+
+class Site:
+    """The state of one wrapper. Its `probe` is one of three things:
+
+    - None: the call goes straight on.
+    - The probe that emits its range, while the gate is open.
+    - The site itself, whose `enter` takes the slow way. That is for a first call, for a function
+      with step marks, and for any call while the gate has watchers.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "adopt",
+        "bindings",
+        "code",
+        "compiling",
+        "function",
+        "gate",
+        "marks",
+        "probe",
+        "ranged",
+        "shape",
+    )
+    reads_arguments, is_nested = True, None
+
+    def __init__(self, gate: Gate, shape: str, function: Any) -> None:
+        self.gate = gate
+        self.shape = shape  # how a call spends its time, such as "plain" or "generator"
+        self.function = function  # gives the names of the arguments
+        self.bindings: list[Binding] = []
+        self.code: CodeType | None = None  # the wrapper's
+        self.compiling = gate.compiling
+        # Takes over a call's result when the time is spent later, as in a generator.
+        self.adopt: Callable[[Any, Args, Kwargs], Any] | None = None
+        self.forget()
+        gate.add(self)
+
+    def selected(self) -> list[tuple[int, Binding]]:
+        """The bindings that come from the plan, each with its selector's number."""
+        return [(each.selector, each) for each in self.bindings if each.selector is not None]
+
+    def forget(self) -> None:
+        """Drops the probes, so that the next call makes them anew."""
+        self.marks: list[Probe] | None = None
+        self.ranged: list[Probe | None] = []  # the range's probe, once it is made
+        self.probe: Any = self if self.gate.maker else None
+
+    def choose_probe(self) -> None:
+        gate = self.gate
+        emitting = None
+        while emitting is not gate.emitting:  # Another thread may flip the gate meanwhile.
+            emitting = gate.emitting
+            if self.marks != [] or gate.watchers or (emitting and not self.ranged):
+                self.probe = self if gate.maker else None
+            else:
+                self.probe = self.ranged[0] if emitting else None
+
+    def enter(self, args: Args, kwargs: Kwargs) -> list[tuple[Probe, Any]]:
+        entered: list[tuple[Probe, Any]] = []
+        gate, thread = self.gate, get_ident()
+        maker = gate.maker
+        # A rule may be on something that we call ourselves, such as json.dumps.
+        if maker is None or thread in gate.busy:
+            return entered
+        gate.busy.add(thread)
+        try:
+            for watcher in gate.watchers:
+                watcher(self)
+            if (marks := self.marks) is None:
+                marks = self.marks = maker.step_probes(self)
+            # Marks come first: one may open the window that this very call belongs in.
+            for mark in marks:
+                entered.append((mark, mark.enter(args, kwargs)))
+            if gate.emitting:
+                if not (ranged := self.ranged):
+                    ranged = self.ranged = [maker.range_probe(self)]
+                if begun := probes.enter(ranged[0], args, kwargs):
+                    entered.append(begun)
+        except RecursionError:
+            pass  # The job's own call is about to meet the same limit.
+        except Exception as error:
+            self.marks, self.ranged = self.marks or [], [None]
+            maker.error(error)
+        finally:
+            gate.busy.discard(thread)
+        if not self.marks:
+            self.choose_probe()
+        return entered
+
+    def leave(self, entered: list[tuple[Probe, Any]]) -> None:
+        while entered:
+            probe, token = entered.pop()
+            probe.leave(token)
+
+    def returned(self, entered: list[tuple[Probe, Any]], result: object) -> None:
+        while entered:
+            probe, token = entered.pop()
+            if probe.returned:
+                probe.returned(token, result)
+            else:
+                probe.leave(token)
+
+    def fail(self, entered: list[tuple[Probe, Any]]) -> None:
+        while entered:
+            probe, token = entered.pop()
+            probe.fail(token)
+
+    def __reduce__(self) -> Any:
+        """Wrappers in `__main__` are pickled by value, to places that may lack autonvtx.
+
+        Where there is an agent, the pickle asks it for a live site. Elsewhere it makes a plain
+        namespace that looks like a site behind a closed gate.
+        """
+        bindings = [(at, b.target, b.qualname) for at, b in self.selected() if b.receiver is None]
+        reviver = attribute_of_sys(REVIVER, SimpleNamespace)
+        closed = {"compiling": bool, "probe": None, "adopt": None}
+        details = {"shape": self.shape, "bindings": bindings}
+        return functools.partial(reviver, **closed, **details), (), {"function": self.function}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.function = state["function"]
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.emitting = False  # whether it is open
+        self.maker: Maker | None = None  # None: autonvtx is off, and so is every site
+        self.compiling: Callable[[], bool] = bool  # see `compiler_loaded`
+        self.exempt: Callable[[CodeType], object] = id
+        # Each is called before every patched call, in or out of a window, until it is removed.
+        self.watchers: tuple[Watcher, ...] = ()
+        self.busy: set[int] = set()  # threads that are in the agent's own code
+        self._sites: set[weakref.ref[Site]] = set()
+
+    def add(self, site: Site) -> None:
+        self._sites.add(weakref.ref(site, self._sites.discard))
+
+    def sites(self) -> list[Site]:
+        return [site for reference in self._sites.copy() if (site := reference())]
+
+    def set_emitting(self, emitting: bool) -> None:
+        if emitting is not self.emitting:
+            self.emitting = emitting
+            self._choose_probes()
+
+    def watch(self, watcher: Watcher) -> None:
+        if watcher not in self.watchers:
+            self.watchers = (*self.watchers, watcher)
+            self._choose_probes()
+
+    def unwatch(self, watcher: Watcher) -> None:
+        # Each site finds its own way back to the fast path, at its next call.
+        if watcher in self.watchers:
+            self.watchers = tuple(each for each in self.watchers if each != watcher)
+
+    def compiler_loaded(
+        self, compiling: Callable[[], bool], exempt: Callable[[CodeType], object]
+    ) -> None:
+        """Keeps wrappers out of a compiler's graphs.
+
+        A wrapper that the compiler inlines finds `compiling()` true, and just calls its target. One
+        that it meets as a frame of its own has been passed to `exempt`, and runs uncompiled.
+        """
+        self.compiling, self.exempt = compiling, exempt
+        for site in self.sites():
+            site.compiling = compiling
+            if site.code:
+                exempt(site.code)
+
+    def reset(self, maker: Maker | None) -> None:
+        """Closes the gate and drops all probes, as a session begins or autonvtx is uninstalled."""
+        self.maker, self.emitting, self.watchers = maker, False, ()
+        self.busy.clear()
+        for site in self.sites():
+            site.forget()
+
+    def _choose_probes(self) -> None:
+        for site in self.sites():
+            site.choose_probe()
+
+
+# One for the process, as the sites of `autonvtx.annotate` outlive any one `install()`.
+GATE = Gate()

@@ -1,0 +1,103 @@
+"""Starts and stops all of a process's profilers, so that no failure of one reaches the job."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from autonvtx.agent.base.identity import Identity
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.probes.sites import Gate, Site
+from autonvtx.agent.profilers import cuda
+from autonvtx.agent.profilers.profiler import Capture, Profiler
+from autonvtx.agent.steps.counter import Step
+
+
+class ProfilerControl:
+    """Starts go in the order of `profilers`, and stops in reverse."""
+
+    def __init__(
+        self, profilers: Sequence[Profiler], gate: Gate, identity: Identity, journal: Journal
+    ) -> None:
+        self.profilers = profilers
+        self.enabled = bool(profilers)  # False once a framework's own profiler switch is in charge
+        self.waits_for_peers = True
+        self.is_final = False  # The process is ending.
+        self._gate, self._identity, self._journal = gate, identity, journal
+        self._capture: Capture | None = None
+        self._enrolled = self._has_run = False
+        self._lock = threading.RLock()
+
+    def step_begins(self, step: Step) -> None:
+        if not self.enabled:
+            return
+        if not self._identity.selected:
+            self.retire()
+        elif not self._enrolled:
+            self._enrolled = True
+            self.skip(())
+        if self._has_run:
+            self.poll()
+
+    def start(self, windows: tuple[str, ...], first: int, title: str | None = None) -> None:
+        with self._lock:
+            if self.enabled:
+                self._capture = capture = Capture(windows, first, title, self.waits_for_peers)
+                self._has_run = True
+                self._attempt(cuda.synchronize)  # Earlier steps' kernels must not be captured.
+                for profiler in self.profilers:
+                    self._attempt(profiler.start, capture)
+
+    def stop(self, windows: tuple[str, ...]) -> None:
+        """`windows` are those of the start, and any that have joined them since."""
+        with self._lock:
+            capture, self._capture = self._capture, None
+            if capture:
+                capture = replace(capture, windows=windows, is_final=self.is_final)
+                # After a crash the device may be stuck in a collective whose peer has died.
+                if not (self.is_final and hasattr(sys, "last_value")):
+                    self._attempt(cuda.synchronize)
+                for profiler in reversed(self.profilers):
+                    self._attempt(profiler.stop, capture)
+
+    def poll(self) -> None:
+        with self._lock:
+            for profiler in self.profilers:
+                self._attempt(profiler.poll)
+
+    def await_device(self) -> None:
+        """CUDA may come up inside the first step. The start is then finished at the next call."""
+        if self._capture and self._lacks_device():
+            self._gate.watch(self._before_call)
+
+    def stop_awaiting_device(self) -> None:
+        self._gate.unwatch(self._before_call)
+
+    def skip(self, windows: Sequence[str]) -> None:
+        """Tells other ranks not to wait for this process at these windows."""
+        for profiler in self.profilers if self._enrolled else ():
+            self._attempt(profiler.enrol, self._identity.rank, windows)
+
+    def retire(self) -> None:
+        """Tells them not to wait for it at all, until its next step."""
+        if self._enrolled:
+            self._enrolled = False
+            for profiler in self.profilers:
+                self._attempt(profiler.retire)
+
+    def _lacks_device(self) -> bool:
+        return any(profiler.awaits_device() for profiler in self.profilers)
+
+    def _before_call(self, site: Site) -> None:
+        if not self._lacks_device():
+            self.stop_awaiting_device()
+            self.poll()
+
+    def _attempt(self, action: Callable[..., None], *values: Any) -> None:
+        try:
+            action(*values)
+        except Exception as error:
+            self._journal.error(f"driving the profiler ({action.__name__})", error)

@@ -1,0 +1,94 @@
+"""The profiler of `--tool nvtx` and `--tool nsys`: an nsys around the job, driven by its triggers.
+
+We cannot always tell which trigger that nsys listens for, so a capture gives both: it calls
+`cudaProfilerStart`, and it opens the NVTX range `capture`.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.profilers import cuda
+from autonvtx.agent.profilers.peers import SessionState
+from autonvtx.agent.profilers.profiler import Capture, Profiler
+from autonvtx.agent.profilers.shared_triggers import SharedTriggers
+from autonvtx.agent.profilers.triggers import Trigger, Triggers
+from autonvtx.agent.sinks.nvtx import NvtxSink, load_nvtx
+from autonvtx.agent.sinks.sink import Label
+from autonvtx.nsys.environment import CUDA_TRIGGER, NVTX_TRIGGER, SESSION_VARIABLE
+from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN
+
+_OPEN_RANGE = f"""
+import sys
+sys.path = [*filter(None, sys.path), sys.argv[1]]
+import nvtx
+domain = nvtx.get_domain({OWN_DOMAIN!r})
+domain.start_range(domain.get_event_attributes({CAPTURE_RANGE!r}))
+"""
+
+
+class Nsight(Profiler):
+    def __init__(self, nvtx: NvtxSink, journal: Journal) -> None:
+        self._nvtx, self._journal = nvtx, journal
+        self._end_range: Callable[[], object] = lambda: None
+
+    @functools.cached_property
+    def _triggers(self) -> Triggers:
+        by_range = self._open_range, self._close_range, _open_range_in_child
+        triggers = [
+            Trigger(CUDA_TRIGGER, cuda.is_in_use, cuda.start_profiler, cuda.stop_profiler),
+            # Without domains nsys cannot hear this one, so it must not be given for other ranks.
+            Trigger(NVTX_TRIGGER, self._nvtx.has_domains, *by_range),
+        ]
+        if session := os.environ.get(SESSION_VARIABLE):
+            try:
+                return SharedTriggers(triggers, self._journal, SessionState(session))
+            except OSError as error:
+                text = f"ranks under one nsys may cut each other's windows short: {error}"
+                self._journal.note("peers", text)
+        return Triggers(triggers, self._journal)
+
+    def start(self, capture: Capture) -> None:
+        self._triggers.enter(capture)
+        if not self._nvtx.has_domains():  # It is no trigger then, but still shows the window.
+            self._open_range()
+
+    def stop(self, capture: Capture) -> None:
+        try:
+            if not self._nvtx.has_domains():
+                self._close_range()
+        finally:
+            self._triggers.leave(capture)
+
+    def poll(self) -> None:
+        self._triggers.poll()
+
+    def awaits_device(self) -> bool:
+        return not cuda.is_in_use() and cuda.may_come()
+
+    def enrol(self, rank: int | None, done: Sequence[str]) -> None:
+        self._triggers.enrol(rank, done)
+
+    def retire(self) -> None:
+        self._triggers.retire()
+
+    def _open_range(self) -> None:
+        begin, end = self._nvtx.prepare(Label(OWN_DOMAIN, None, CAPTURE_RANGE, overlaps=True))
+        self._end_range = functools.partial(end, begin())
+
+    def _close_range(self) -> None:
+        self._end_range()
+
+
+def _open_range_in_child() -> None:
+    """nsys goes on capturing after the process that started it has ended."""
+    import subprocess
+
+    home = os.path.dirname(load_nvtx().__path__[0])
+    command = [sys.executable, "-S", "-c", _OPEN_RANGE, home]  # -S: no agent there
+    quiet = subprocess.DEVNULL
+    subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=60, check=True)

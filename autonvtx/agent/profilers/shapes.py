@@ -1,0 +1,69 @@
+"""`--shapes` under an NVTX profiler: torch's `emit_nvtx`, inside windows only."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.profilers import rivals
+from autonvtx.agent.profilers.profiler import Capture, Profiler
+
+
+class Shapes(Profiler):
+    """torch keeps this state for each thread, so only the thread that entered can leave."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._wanted = False
+        self._context: Any = None
+        self._thread = 0
+        self._unguard: Callable[[], None] = lambda: None
+
+    def start(self, capture: Capture) -> None:
+        self._wanted = True
+        self.poll()
+
+    def stop(self, capture: Capture) -> None:
+        if self._wanted and self._context is None:
+            self._skip("it needs a job that uses torch with CUDA")
+        self._wanted = False
+        self.poll()
+
+    def poll(self) -> None:
+        if self._context is None:
+            cuda = sys.modules.get("torch.cuda")
+            if self._wanted and cuda and cuda.is_initialized():
+                self._enter()
+        elif not self._wanted:
+            self._leave()
+
+    def _enter(self) -> None:
+        if rivals.is_taken():
+            self._skip("the job's own torch profiler was running")
+            return
+        context = sys.modules["torch"].autograd.profiler.emit_nvtx(record_shapes=True)
+        try:
+            context.__enter__()
+        except Exception as error:
+            self._skip(f"torch refused: {error}")
+            return
+        self._context, self._thread = context, get_ident()
+        self._unguard = rivals.give_way(self._step_aside)
+
+    def _leave(self) -> None:
+        if get_ident() == self._thread:
+            context, self._context = self._context, None
+            self._unguard()
+            context.__exit__(None, None, None)
+
+    def _step_aside(self) -> None:
+        if get_ident() == self._thread:
+            self._skip("the job started its own torch profiler")
+            self._leave()
+
+    def _skip(self, why: str) -> None:
+        self._wanted = False
+        self._journal.note("shapes", f"--shapes was left out: {why}")

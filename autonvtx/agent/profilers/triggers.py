@@ -1,0 +1,58 @@
+"""Starts and stops an outside profiler that this process has to itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.profilers.profiler import Capture
+
+
+class Trigger(NamedTuple):
+    name: str  # as nsys's --capture-range spells it
+    is_ready: Callable[[], bool]
+    start: Callable[[], None]
+    stop: Callable[[], None]
+    start_from_new_process: Callable[[], None] | None = None
+
+
+class Triggers:
+    """Starts go in order, and stops in reverse."""
+
+    def __init__(self, triggers: Sequence[Trigger], journal: Journal) -> None:
+        self._triggers, self._journal = triggers, journal
+        self._capture: Capture | None = None
+        self._joined: list[Trigger] = []
+
+    def enrol(self, rank: int | None, done: Sequence[str]) -> None:
+        """This process is selected and counts steps, and will not enter the windows `done`."""
+
+    def enter(self, capture: Capture) -> None:
+        self._capture, self._joined = capture, []
+        self.poll()
+
+    def poll(self) -> None:
+        """Starts what has become ready since, such as CUDA in the first step."""
+        if self._capture:
+            for trigger in self._triggers:
+                if trigger not in self._joined and trigger.is_ready():
+                    self._joined.append(trigger)
+                    self._join(trigger, self._capture)
+
+    def leave(self, capture: Capture) -> None:
+        self._capture = None
+        while self._joined:
+            self._fire(self._joined.pop().stop)
+
+    def retire(self) -> None:
+        """This process will enter no more windows."""
+
+    def _join(self, trigger: Trigger, capture: Capture) -> None:
+        self._fire(trigger.start)
+
+    def _fire(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:  # The other trigger may be the one that counts.
+            self._journal.note("trigger", f"the profiler may have missed a window: {error}", True)

@@ -1,0 +1,171 @@
+"""The agent of one process, from the first import that a rule names to the exit."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Mapping
+from threading import get_ident
+from types import CodeType, FrameType
+from typing import Any
+
+from autonvtx.agent.base import libraries
+from autonvtx.agent.base.identity import RankFinder
+from autonvtx.agent.base.introspection import namespace_of
+from autonvtx.agent.integrations import ENTRY_POINTS
+from autonvtx.agent.interface import Core
+from autonvtx.agent.interface.patches import Patches
+from autonvtx.agent.patching import main_tracing
+from autonvtx.agent.patching.hooks import Hooks
+from autonvtx.agent.patching.matching import Matcher
+from autonvtx.agent.patching.patcher import Patcher
+from autonvtx.agent.probes.sites import GATE, Binding
+from autonvtx.agent.session.session import Session
+from autonvtx.plan import Plan, transport
+
+
+class _Namespace:
+    """Stands for the main module, which runners such as cProfile replace with a bare dict."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.__dict__ = names
+
+
+class Agent:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        libraries.folders.update(plan.libraries)
+        self._patcher, self._hooks = Patcher(plan, GATE), Hooks()
+        self._matcher = Matcher(plan, self._patcher, lambda: self.session.journal)
+        self._rank_finders: list[RankFinder] = []
+        self._before_exit: list[Callable[[], None]] = []
+        patches = Patches(plan, self._patcher, self._hooks)
+        self.core = Core(plan, patches, lambda: self.session, self._rank_finders, self._before_exit)
+        self._installed = True
+        self._waiting: dict[int, list[tuple[str, object, list[str] | None, bool]]] = {}
+        self._start_session(None)
+        atexit.register(self.close)
+        os.register_at_fork(after_in_child=self._forked)
+
+    @classmethod
+    def from_variables(cls, environ: Mapping[str, str]) -> Agent:
+        return cls(transport.from_variables(environ))
+
+    def wants(self, name: str) -> bool:
+        return name in ENTRY_POINTS or bool(self._matcher.selectors_for(name))
+
+    def imported(
+        self, name: str, module: object, only: list[str] | None = None, complete: bool = True
+    ) -> None:
+        """Patches a module, or `only` these of its names. It is `complete` once it has run."""
+        thread, busy = get_ident(), GATE.busy
+        if thread in self._waiting:
+            # Our own import of a library led here, and that library is not ready for use yet.
+            self._waiting[thread].append((name, module, only, complete))
+            return
+        waiting = self._waiting[thread] = [(name, module, only, complete)]
+        # Patching calls library code, which the user's rules may have patched a moment ago.
+        was_busy = thread in busy
+        busy.add(thread)
+        try:
+            while waiting:
+                self._patch(*waiting.pop(0))
+        finally:
+            del self._waiting[thread]
+            if not was_busy:
+                busy.discard(thread)
+
+    def _patch(self, name: str, module: object, only: list[str] | None, complete: bool) -> None:
+        try:
+            self._matcher.apply(name, module, only, complete)
+            if complete and name in ENTRY_POINTS:
+                integration, _, function = ENTRY_POINTS[name].partition(":")
+                getattr(libraries.load(integration), function)(self.core, module)
+        except Exception as error:
+            self.session.journal.error(f"patching {name}", error)
+
+    def catch_up(self) -> None:
+        """Patches what was imported before the agent was loaded."""
+        for name, module in list(sys.modules.items()):
+            if name not in main_tracing.MAIN_MODULES and self.wants(name):
+                spec = namespace_of(module).get("__spec__")
+                self.imported(name, module, complete=not getattr(spec, "_initializing", False))
+
+    def main_starts(self, code: CodeType, running: FrameType | None = None) -> None:
+        """`code` may be the main module's. With `running`, it is, and has partly run."""
+        parts = os.path.splitext(code.co_filename)[0].split(os.sep)
+        dotted = (".".join(parts[at:]) for at in range(1, len(parts)))
+        wanted = self._matcher.wanted_names(["__main__", parts[-1], *dotted])
+        definitions = main_tracing.Definitions(code, wanted, self.main_defined, self._main_too_long)
+        if not main_tracing.follow(definitions, running):
+            self.session.journal.note(
+                "tracer",
+                "a debugger or coverage is tracing, so a function of the main module may have no "
+                "range for its first call",
+            )
+
+    def _main_too_long(self) -> None:
+        self.session.journal.note(
+            "tracer",
+            "following the main module slowed the job, so what it defines from now on gets no "
+            "range; define those functions before the training starts, or use Python 3.12",
+        )
+
+    def main_defined(self, names: dict[str, Any], only: list[str] | None) -> None:
+        if not self._installed:
+            return
+        # Run with -m or as a script, it is still the module that a rule may name.
+        file_name = os.path.splitext(os.path.basename(str(names.get("__file__"))))[0]
+        own_name = getattr(names.get("__spec__"), "name", file_name)
+        for name in dict.fromkeys(("__main__", own_name)):
+            self.imported(name, _Namespace(names), only, complete=False)
+
+    def revive(self, fields: dict[str, Any]) -> object | None:
+        """The site of a wrapper that arrived in a pickle. See `Site.__reduce__`."""
+        targets = [selector.target for selector in self.plan.selectors()]
+        bindings = [Binding(*binding) for binding in fields["bindings"]]
+        bindings = [b for b in bindings if b.target in targets[b.selector :][:1]]
+        if not bindings:
+            return None
+        site = self._patcher.new_site(fields["shape"], None)
+        site.bindings = bindings
+        for binding in bindings:
+            self.session.journal.event_once("matched", quiet=True, selector=binding.selector)
+        return site
+
+    def close(self) -> None:
+        session = self.session
+        if session.counter.retired:
+            return
+        for action in (*self._before_exit, session.close):
+            try:
+                action()
+            except Exception as error:
+                session.journal.error("closing the run", error)
+
+    def uninstall(self) -> None:
+        self.close()
+        self._installed = False
+        GATE.reset(None)
+        self._hooks.restore()  # First, as a hook may lie on top of a rule's wrapper.
+        self._matcher.subclasses.restore()
+        self._patcher.restore()
+        # Wrappers that the job still holds must not answer to a later plan.
+        for site in GATE.sites():
+            site.bindings = [binding for binding in site.bindings if binding.selector is None]
+
+    def _start_session(self, forked_from: Session | None) -> None:
+        self.session = Session(self.plan, GATE, self._rank_finders, forked_from)
+
+    def _forked(self) -> None:
+        if self._installed:
+            parent = self.session
+            parent.abandon()
+            self._start_session(parent)
+            self.session.journal.on_open = self._close_with_multiprocessing
+
+    def _close_with_multiprocessing(self) -> None:
+        """Its forked children leave without running atexit."""
+        if util := sys.modules.get("multiprocessing.util"):
+            util.Finalize(None, self.close, exitpriority=-100)

@@ -1,0 +1,1 @@
+"""Wires the layers below together for one process. A forked child gets a new `Session`."""

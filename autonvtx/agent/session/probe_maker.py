@@ -1,0 +1,105 @@
+"""Makes a site's probes from the rules and step marks that are bound to it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from autonvtx.agent import probes
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.probes import Condition, Probe, arguments
+from autonvtx.agent.probes.sites import Binding, Site
+from autonvtx.agent.sinks.rule_ranges import range_probe
+from autonvtx.agent.sinks.sink import Sink, prepare_all
+from autonvtx.agent.steps.arming import Arming
+from autonvtx.agent.steps.counter import StepCounter
+from autonvtx.agent.steps.marks import MarkProbe
+from autonvtx.plan import Plan
+
+# Ranges that may span an `await`, a `yield` or a change of thread.
+OVERLAPPING_SHAPES = ("coroutine", "returns coroutine", "async generator", "context")
+
+
+class ProbeMaker:
+    def __init__(
+        self,
+        plan: Plan,
+        sinks: Sequence[Sink],
+        counter: StepCounter,
+        arming: Arming,
+        journal: Journal,
+    ) -> None:
+        self._plan, self._counter, self._arming, self._journal = plan, counter, arming, journal
+        self._prepare = functools.partial(prepare_all, sinks)
+        self._selectors = plan.selectors()  # the rules' first, and then the marks'
+        self._marks = [(source, mark) for source in plan.step_sources for mark in source.marks]
+        self._nestings: dict[object, probes.Nesting] = {}
+
+    def step_probes(self, site: Site) -> list[Probe]:
+        made = []
+        for index, binding in site.selected():
+            if not self._selectors[index].pack or index >= len(self._plan.rules):
+                self._journal.event_once("called", selector=index)
+            if index >= len(self._plan.rules):
+                made.append(self._mark_probe(site, index, binding))
+        return [probe for probe in made if probe]
+
+    def range_probe(self, site: Site) -> Probe | None:
+        """The user's rules come before the packs', and later ones before earlier ones."""
+        rules = [(index, b) for index, b in site.selected() if index < len(self._plan.rules)]
+        rules.sort(key=lambda rule: (not self._selectors[rule[0]].pack, rule[0]), reverse=True)
+        choices: list[tuple[Condition | None, Probe | None]] = []
+        for index, binding in rules:
+            applies = self._condition(site, index, binding)
+            if self._selectors[index].outermost and applies is None:
+                choices = [(c, probes.holding(p, self._nesting(index))) for c, p in choices]
+            choices.append((applies, self._rule_probe(site, index, binding)))
+            if applies is None:
+                break
+        probe = probes.first_that_applies(choices)
+        for binding in site.bindings:
+            if binding.make_probe:
+                probe = probes.around(probe, binding.make_probe(self._prepare))
+        return probe
+
+    def error(self, error: Exception) -> None:
+        self._journal.error("preparing a range", error)
+
+    def _mark_probe(self, site: Site, index: int, binding: Binding) -> Probe | None:
+        source, mark = self._marks[index - len(self._plan.rules)]
+        counter, arm = self._counter, self._arming.arm
+        if counter.is_outranked(source):
+            return None
+        probe = MarkProbe(source, mark, site.function, counter, self._journal, arm).probe()
+        if mark.selector.outermost:
+            probe = probes.outermost_only(probe, self._nesting(source.name))
+        return probes.first_that_applies([(self._condition(site, index, binding), probe)])
+
+    def _rule_probe(self, site: Site, index: int, binding: Binding) -> Probe | None:
+        rule, prepare = self._plan.rules[index], self._prepare
+        if not rule.enabled:
+            return None
+        overlaps = site.shape in OVERLAPPING_SHAPES
+        probe = range_probe(rule, binding.qualname, site.function, overlaps, prepare, self._journal)
+        if rule.selector.when or binding.receiver is not None:
+            probe = self._reporting_use(probe, index)
+        else:
+            self._journal.event_once("fired", selector=index)
+        if rule.selector.outermost:
+            probe = probes.outermost_only(probe, self._nesting(index))
+        return probe
+
+    def _reporting_use(self, probe: Probe, index: int) -> Probe:
+        """A rule with a condition has not fired merely because its function was called."""
+
+        def enter(args: probes.Args, kwargs: probes.Kwargs) -> probes.Entered:
+            self._journal.event_once("fired", selector=index)
+            return probes.enter(probe, args, kwargs)
+
+        return Probe(enter, probes.leave, probes.fail, reads_arguments=True)
+
+    def _condition(self, site: Site, index: int, binding: Binding) -> Condition | None:
+        return arguments.condition(self._selectors[index].when, binding.receiver, site.function)
+
+    def _nesting(self, key: object) -> probes.Nesting:
+        return self._nestings.setdefault(key, probes.new_nesting())

@@ -1,0 +1,114 @@
+"""All that belongs to one process, and that a forked child must start afresh."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+
+from autonvtx.agent.base.identity import Identity, RankFinder
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.probes.sites import Gate
+from autonvtx.agent.profilers import rivals
+from autonvtx.agent.profilers.control import ProfilerControl
+from autonvtx.agent.session.probe_maker import ProbeMaker
+from autonvtx.agent.session.tools import make_tool, tool_name
+from autonvtx.agent.steps.arming import Arming
+from autonvtx.agent.steps.counter import StepCounter
+from autonvtx.agent.steps.following import ParentFollower
+from autonvtx.agent.steps.progress import ProgressWriter
+from autonvtx.agent.steps.ranges import StepRanges
+from autonvtx.agent.windows.captures import Captures
+from autonvtx.agent.windows.opening import Windows
+from autonvtx.agent.windows.requests import Requests
+from autonvtx.agent.windows.schedule import Schedule
+from autonvtx.agent.windows.selection import Selection
+from autonvtx.nsys.environment import attached_profiler
+from autonvtx.plan import USER_STEP_PRIORITY, Plan
+
+
+class Session:
+    def __init__(
+        self, plan: Plan, gate: Gate, rank_finders: list[RankFinder], parent: Session | None
+    ) -> None:
+        """`parent` is the session of the process that this one was forked from."""
+        settings, tool, attached = plan.settings, tool_name(plan.settings), attached_profiler()
+        self.has_windows = settings.windows is not None
+        self.journal = journal = Journal(plan, tool=tool, forked=bool(parent), profiler=attached)
+        self.identity = identity = Identity(settings, journal, rank_finders)
+        self.sinks, profilers = make_tool(tool, identity, journal)
+        # A child may be a rank of its own, but not once its parent has begun to capture steps.
+        self._forked_in_training: bool = parent is not None and parent._is_training()
+        if self._forked_in_training:
+            profilers = []
+
+        priority: float = parent.counter.priority if parent else _priority_of_users_rule(plan)
+        self.counter: StepCounter = StepCounter(journal, priority)
+        self.arming = Arming(self.counter, gate, plan.rules)
+        gate.reset(ProbeMaker(plan, self.sinks, self.counter, self.arming, journal))
+
+        self.selection = Selection(identity, gate, drives_gate=not self.has_windows)
+        followed = parent._follower.parent_for_child() if parent else None
+        self._follower: ParentFollower = ParentFollower(
+            followed, gate, self.sinks, identity, journal
+        )
+        self.schedule = Schedule(settings.windows or ())
+        self.requests = Requests(self.schedule, journal)
+        self.control = ProfilerControl(profilers, gate, identity, journal)
+        self._step_ranges = StepRanges(gate, self.sinks, identity, journal)
+        self.captures = Captures(self.control, self._step_ranges, settings.discrete)
+        self._windows = Windows(self.schedule, self.captures, gate, identity, journal)
+        self._progress = ProgressWriter(gate, journal)
+        self._listen()
+        if attached and tool in ("nvtx", "nsys"):
+            look = functools.partial(rivals.note_competition, gate, journal)
+            self.counter.on_begin += (look,)
+            self.counter.on_end = (look, *self.counter.on_end)
+
+    def _listen(self) -> None:
+        """The stream of steps. Profilers start and stop outside the step's range."""
+        counter = self.counter
+        counter.on_claim = (self._follower.stop,)
+        counter.on_begin = (self.selection.step_begins,)
+        counter.on_end = (self._step_ranges.step_ends,)
+        if self.has_windows:
+            counter.on_begin += (
+                self.control.step_begins,
+                self.requests.step_begins,
+                self._windows.step_begins,
+            )
+            counter.on_end += (self._windows.step_ends,)
+        counter.on_begin += (self._step_ranges.step_begins, self._progress.step_begins)
+        counter.on_end += (self._progress.step_ends,)
+
+    def leave_windows(self) -> None:
+        """Closes any open window. No other rank waits for this process until its next step."""
+        if self.schedule.is_open:
+            self._windows.close()
+            self._progress.write()
+        self.control.retire()
+
+    def close(self) -> None:
+        self.counter.abandon()
+        self.counter.retire()
+        self.control.is_final = not threading.main_thread().is_alive()
+        self.leave_windows()
+        if self.journal.is_open:
+            self.identity.refresh()
+            self.journal.event("exit")
+
+    def abandon(self) -> None:
+        """In a forked child: calls under way still hold parts of this, the parent's session."""
+        self.counter.retire()
+        self.journal.close()
+        for sink in self.sinks:
+            sink.abandon()
+
+    def _is_training(self) -> bool:
+        return self._forked_in_training or bool(self.counter.step or self.counter.executed)
+
+
+def _priority_of_users_rule(plan: Plan) -> float:
+    """A user's step rule is in charge even before its first call."""
+    priorities = (source.priority for source in plan.step_sources)
+    return next((each for each in priorities if each >= USER_STEP_PRIORITY), -math.inf)

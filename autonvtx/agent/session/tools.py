@@ -1,0 +1,65 @@
+"""Which sinks and profilers each `--tool` stands for. Only the chosen ones are imported."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from autonvtx.agent.base.identity import Identity
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.profilers.profiler import Profiler
+from autonvtx.agent.sinks.sink import Sink
+from autonvtx.nsys.environment import attached_profiler
+from autonvtx.plan import Settings
+
+# A sink, and the profilers that collect what is written to it.
+Part = tuple[Sink, list[Profiler]]
+
+
+def _nvtx(identity: Identity, journal: Journal) -> Part:
+    from autonvtx.agent.profilers.nsight import Nsight
+    from autonvtx.agent.profilers.shapes import Shapes
+    from autonvtx.agent.sinks.nvtx import NvtxSink
+
+    sink = NvtxSink(journal)
+    shapes = [Shapes(journal)] if journal.plan.settings.shapes else []
+    return sink, [Nsight(sink, journal), *shapes]
+
+
+def _recorder(identity: Identity, journal: Journal) -> Part:
+    from autonvtx.agent.sinks.recorder.sink import Recorder
+
+    return Recorder(journal, journal.plan.settings.record_limit_mb), []
+
+
+def _torch(identity: Identity, journal: Journal) -> Part:
+    from autonvtx.agent.profilers.torch_profiler import TorchProfiler
+    from autonvtx.agent.sinks.torch_profiler import TorchProfilerSink
+
+    sink = TorchProfilerSink(journal)
+    return sink, [TorchProfiler(sink, identity, journal)]
+
+
+def _accelerator(identity: Identity, journal: Journal) -> Part:
+    from autonvtx.agent.sinks.accelerator import AcceleratorSink
+
+    return AcceleratorSink(journal), []
+
+
+TOOLS: dict[str, list[Callable[[Identity, Journal], Part]]] = {
+    "nvtx": [_nvtx],
+    "nsys": [_nvtx],
+    "record": [_recorder],
+    "torch": [_torch],
+    "accelerator": [_accelerator],
+}
+
+
+def tool_name(settings: Settings) -> str:
+    if settings.tool == "auto":
+        return "nvtx" if attached_profiler() else "record"
+    return settings.tool
+
+
+def make_tool(name: str, identity: Identity, journal: Journal) -> tuple[list[Sink], list[Profiler]]:
+    parts = [make(identity, journal) for make in TOOLS[name]]
+    return [sink for sink, _ in parts], [each for _, profilers in parts for each in profilers]

@@ -1,0 +1,153 @@
+"""The recorder's sink: gives each range its label and step, and grows the file of records."""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import os
+import threading
+from collections import deque
+from dataclasses import replace
+from time import monotonic_ns
+from typing import Any
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.sinks.recorder.cursor import RECORDS, fastest_cursor
+from autonvtx.agent.sinks.sink import STEP, BeginEnd, Label, Sink
+from autonvtx.plan import UNFINISHED_STEP
+from autonvtx.run_folder import layout
+from autonvtx.run_folder.files import OwnFile
+from autonvtx.run_folder.layout import NO_STEP, RANGE
+
+# A chunk is whole records and whole pages. Small ones first, for the many short-lived children.
+_FIRST_CHUNK = 5 * mmap.ALLOCATIONGRANULARITY
+_LARGEST_CHUNK = 64 * _FIRST_CHUNK
+_REMEMBERED_STEP_BOUNDARIES = 1024
+
+
+class Recorder(Sink):
+    def __init__(self, journal: Journal, limit_mb: int) -> None:
+        self._journal = journal
+        self._limit_mb = limit_mb
+        self._ids = itertools.count(1)
+        self._prepared: dict[Label, BeginEnd] = {}
+        self._cursor = fastest_cursor()()
+        self._lock = threading.RLock()  # A signal handler may end a range while we hold it.
+        self._file: OwnFile | None = None
+        self._mapped = False
+        self._size = 0
+        self._stopped = False
+        self._following = self._writing = False
+        self._boundaries: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_STEP_BOUNDARIES)
+        self._step_labels: dict[bool, int] = {}
+
+    def prepare(self, label: Label) -> BeginEnd:
+        known = self._prepared.get(label)
+        return known or self._prepared.setdefault(label, self._new_label(label))
+
+    def _new_label(self, label: Label) -> BeginEnd:
+        label_id, cursor, pack = self._register(label), self._cursor, RECORDS[label.payload].pack
+
+        def end(start: int, *payload: float) -> None:
+            now, step = monotonic_ns(), self._step_at(start)
+            self._write(pack(start, now, *payload, step, cursor.thread_id(), label_id))
+
+        if label.payload:
+            return lambda payload: (monotonic_ns(), payload), lambda token: end(*token)
+        return monotonic_ns, cursor.ender(label_id, end)
+
+    def begin_step(self, number: int) -> None:
+        self._following = False
+        self._enter_step(number)
+
+    def end_step(self, number: int, finished: bool) -> None:
+        start = self._cursor.step_start
+        self._enter_step(NO_STEP)
+        if finished not in self._step_labels:
+            label = STEP if finished else replace(STEP, name=UNFINISHED_STEP)
+            self._step_labels[finished] = self._register(label)
+        label_id = self._step_labels[finished]
+        end, thread = self._cursor.step_start, self._cursor.thread_id()
+        self._write(RANGE.pack(start, end, number, number, thread, label_id))
+
+    def follow_step(self, number: int) -> None:
+        if self._following or number != NO_STEP:
+            self._following = number != NO_STEP
+            self._enter_step(number)
+
+    def abandon(self) -> None:
+        self._stopped = True
+        self._cursor.move_to(memoryview(bytearray()))
+
+    def _enter_step(self, number: int) -> None:
+        cursor = self._cursor
+        self._boundaries.append((cursor.step_start, cursor.step))
+        cursor.step_start, cursor.step = monotonic_ns(), number
+
+    def _step_at(self, moment: int) -> int:
+        """A range may have begun in an earlier step, as one around the optimizer's call does."""
+        if moment >= self._cursor.step_start:
+            return self._cursor.step
+        for back in range(1, len(self._boundaries) + 1):
+            start, step = self._boundaries[-back]
+            if start <= moment:
+                return step
+        return NO_STEP
+
+    def _register(self, label: Label) -> int:
+        label_id = next(self._ids)
+        fields: dict[str, Any] = {**vars(label), "id": label_id}
+        del fields["color"]
+        self._journal.event("label", **fields)
+        return label_id
+
+    def _write(self, record: bytes) -> None:
+        if self._cursor.put(record) or self._stopped:
+            return
+        with self._lock:
+            if self._writing:  # A rule on os.stat, say, has timed one of our own calls.
+                return
+            self._writing = True
+            try:
+                while not self._stopped and not self._place(record):
+                    pass
+            except OSError as error:
+                self._stopped = True
+                self._journal.give_up(error)
+            finally:
+                self._writing = False
+
+    def _place(self, record: bytes) -> bool:
+        if self._cursor.put(record):
+            return True
+        if self._journal.broken:
+            self._stopped = True
+            return False
+        if self._file is None:
+            self._file = OwnFile(self._journal.stem + layout.RANGES_SUFFIX)
+            self._mapped = self._file.is_safe_to_map()
+        wanted = min(max(self._size, _FIRST_CHUNK), _LARGEST_CHUNK) if self._mapped else len(record)
+        room = self._limit_mb * 2**20 - self._size
+        size = min(wanted, room - room % (_FIRST_CHUNK if self._mapped else len(record)))
+        offset, self._size = self._size, self._size + size
+        if size == 0:
+            self._stop_at_limit()
+        elif self._mapped:
+            self._map(self._file, offset, size)
+        else:
+            self._file.write_at(offset, record)
+            return True
+        return False
+
+    def _map(self, file: OwnFile, offset: int, size: int) -> None:
+        os.stat(file.path)  # Writing to a removed file would go on unnoticed.
+        self._cursor.move_to(file.map(offset, size))
+
+    def _stop_at_limit(self) -> None:
+        self._stopped = True
+        self._journal.note(
+            "limit",
+            f"the recorder reached its limit of {self._limit_mb} MB for a process and dropped "
+            "later ranges; choose fewer with --steps, or raise AUTONVTX_RECORD_LIMIT_MB",
+            failure=True,
+        )

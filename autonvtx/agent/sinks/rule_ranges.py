@@ -1,0 +1,104 @@
+"""The probe that emits one rule's range."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.probes import Args, Kwargs, Probe, arguments
+from autonvtx.agent.sinks.sink import BeginEnd, Label, Prepare
+from autonvtx.common.messages import printable
+from autonvtx.plan import Rule
+from autonvtx.plan.expressions import parse_template
+
+# A profiler keeps every distinct name for good.
+MOST_NAMES = 256
+LONGEST_NAME = 200
+
+Token = tuple[Callable[[Any], object], Any] | None
+
+
+def range_probe(
+    rule: Rule, qualname: str, function: Any, overlaps: bool, prepare: Prepare, journal: Journal
+) -> Probe:
+    pieces = parse_template(rule.name) if rule.name else (qualname,)
+    text = [piece for piece in pieces if isinstance(piece, str)]
+    fixed = len(text) == len(pieces)
+    name = "".join(text) if fixed else qualname
+    label = Label(rule.domain, rule.category, name, rule.color, overlaps)
+    if fixed and rule.payload is None:
+        return Probe(*prepare(label))
+    parts = [p if isinstance(p, str) else arguments.reader(p, function) for p in pieces]
+    payload = arguments.reader(rule.payload, function) if rule.payload else None
+    varying = VaryingRange(label, None if fixed else parts, payload, prepare, journal, rule)
+    return Probe(varying.enter, end_token, reads_arguments=True)
+
+
+def end_token(token: Token) -> None:
+    if token:
+        token[0](token[1])
+
+
+class VaryingRange:
+    """A range whose name or payload comes from the call's arguments."""
+
+    def __init__(
+        self,
+        label: Label,
+        parts: list[str | arguments.Reader] | None,
+        payload: arguments.Reader | None,
+        prepare: Prepare,
+        journal: Journal,
+        rule: Rule,
+    ) -> None:
+        self._label, self._parts, self._payload = label, parts, payload
+        self._prepare, self._journal, self._selector = prepare, journal, rule.selector
+        self._names: set[str] = set()
+        self._prepared: dict[tuple[str, type], BeginEnd] = {}
+        self._complained: set[str] = set()
+
+    def enter(self, args: Args, kwargs: Kwargs) -> Token:
+        name, payload = self._label.name, None
+        if self._parts:
+            try:
+                name = self._name(self._parts, args, kwargs)
+            except Exception as error:
+                self._complain("name", f"fell back to {name!r} ({_describe(error)})")
+        if self._payload:
+            try:
+                payload = arguments.as_number(self._payload(args, kwargs))
+            except Exception as error:
+                self._complain("payload", f"was left out ({_describe(error)})")
+        try:
+            known = self._prepared.get((name, type(payload)))
+            begin, end = known or self._prepare_name(name, payload)
+            return end, begin() if payload is None else begin(payload)
+        except Exception as error:
+            self._journal.error("beginning a range", error)
+            return None
+
+    def _name(self, parts: list[str | arguments.Reader], args: Args, kwargs: Kwargs) -> str:
+        texts = [p if isinstance(p, str) else arguments.as_text(p(args, kwargs)) for p in parts]
+        name = "".join(texts)[:LONGEST_NAME]
+        if name not in self._names:
+            if len(self._names) >= MOST_NAMES:
+                raise OverflowError(f"over {MOST_NAMES} distinct names; a payload suits numbers")
+            self._names.add(name)
+        return name
+
+    def _prepare_name(self, name: str, payload: int | float | None) -> BeginEnd:
+        kind = None if payload is None else type(payload).__name__
+        calls = self._prepare(replace(self._label, name=printable(name), payload=kind))
+        return self._prepared.setdefault((name, type(payload)), calls)
+
+    def _complain(self, part: str, what: str) -> None:
+        # A pack's optional detail is nothing that a user could fix.
+        if part not in self._complained and not self._selector.pack:
+            self._complained.add(part)
+            self._journal.note("label", f"{self._selector.origin}: the {part} {what}")
+
+
+def _describe(error: Exception) -> str:
+    return f"no argument or key {error}" if isinstance(error, KeyError) else str(error)

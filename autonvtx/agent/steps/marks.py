@@ -1,0 +1,154 @@
+"""The probe that tells the step counter about one mark's calls."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.probes import Args, Kwargs, Probe, arguments
+from autonvtx.agent.steps.counter import UNKNOWN, Reading, StepCounter
+from autonvtx.plan import StepMark, StepSource
+from autonvtx.plan.expressions import parse_path
+
+Call = tuple[Args, Kwargs, Reading]
+
+
+class MarkProbe:
+    def __init__(
+        self,
+        source: StepSource,
+        mark: StepMark,
+        function: Any,
+        counter: StepCounter,
+        journal: Journal,
+        arm: Callable[[Callable[[], Reading]], None],
+    ) -> None:
+        self._source, self._mark = source, mark
+        self._counter, self._journal, self._arm = counter, journal, arm
+        self._paths = mark.finished, mark.number, mark.stride
+        self._has_counter = any(self._paths)
+        self._readers = [path and arguments.reader(path, function) for path in self._paths]
+        self._has_owner = bool(mark.finished and parse_path(mark.finished).lookups)
+        # Whether one call is one step, as with a user's `step:` rule.
+        self._whole_step = (mark.on_call, mark.on_return) == ("begin", "end") and not mark.finished
+        self._one_call = threading.Lock()
+        # How far a call moves `number`. A step has the number that shows when it is done, but must
+        # be named as it begins. So we expect each call to add what the last one did, and the first
+        # to add 1 if the function's code assigns the number.
+        self._drift = int(bool(mark.number) and _assigns(function, str(mark.number)))
+
+    def probe(self) -> Probe:
+        return Probe(self._enter, self._leave, self._fail, reads_arguments=True)
+
+    def _enter(self, args: Args, kwargs: Kwargs) -> Call | None:
+        if self._counter.priority > self._source.priority:
+            return None
+        if self._whole_step and not self._one_call.acquire(blocking=False):
+            text = "calls of the step rule overlapped; those that began during another are no steps"
+            self._journal.note("steps", f"{self._mark.selector.origin}: {text}")
+            return None
+        reading = UNKNOWN
+        if self._mark.on_call:
+            reading = expected = self._read(args, kwargs) if self._has_counter else UNKNOWN
+            if self._whole_step and reading.number is not None:
+                expected = Reading(number=reading.number + self._drift)
+            self._act(self._mark.on_call, expected, args, kwargs)
+        return args, kwargs, reading
+
+    def _leave(self, call: Call | None) -> None:
+        if call and self._mark.on_return:
+            args, kwargs, before = call
+            reading = self._read(args, kwargs) if self._has_counter else UNKNOWN
+            if before.number is not None and reading.number is not None:
+                self._drift = reading.number - before.number
+            self._act(self._mark.on_return, reading, args, kwargs)
+            if self._whole_step:
+                self._one_call.release()
+
+    def _fail(self, call: Call | None) -> None:
+        if call and self._whole_step:
+            self._act("fail", UNKNOWN, (), {})
+            self._one_call.release()
+
+    def _act(self, action: str, reading: Reading, args: Args, kwargs: Kwargs) -> None:
+        """Does one of `plan.STEP_ACTIONS`, or "fail" for a whole step's call that raised."""
+        counter = self._counter
+        try:
+            takes_over = counter.source is not self._source
+            if takes_over and not counter.claim(self._source):
+                return
+            if action == "begin":
+                counter.begin(reading)
+            elif action == "next":
+                following = reading if reading.number is None else reading._replace(number=None)
+                counter.end_and_begin(reading, following)
+            elif action == "end":
+                counter.end(reading)
+            elif action == "fail":
+                counter.end(finished=False)
+            elif action == "arm":
+                self._arm(self._later(reading, args, kwargs))
+            elif action == "claim":
+                if takes_over:
+                    counter.abandon()  # What the other source took for a step was only set-up.
+                if reading.finished is not None:
+                    counter.go_on_from(reading.finished)
+        except Exception as error:
+            self._journal.error("counting steps", error)
+
+    def _later(self, reading: Reading, args: Args, kwargs: Kwargs) -> Callable[[], Reading]:
+        """Reads the counter again when the step begins, without keeping the job's objects alive."""
+        try:
+            owner = weakref.ref(args[0])
+        except (TypeError, IndexError):
+            return lambda: reading
+        return functools.partial(self._read_again, owner, reading)
+
+    def _read_again(self, owner: weakref.ref[Any], earlier: Reading) -> Reading:
+        again = self._read((owner(),), {}, complain=False)
+        return earlier if again == UNKNOWN else again
+
+    def _read(self, args: Args, kwargs: Kwargs, complain: bool = True) -> Reading:
+        values: list[int | None] = []
+        for path, read in zip(self._paths, self._readers, strict=True):
+            try:
+                values.append(_as_count(read(args, kwargs)) if read else None)
+            except Exception as error:
+                values.append(None)
+                if complain:
+                    self._journal.note(
+                        "steps",
+                        f"{self._mark.selector.origin}: cannot read a step number from {path} "
+                        f"({type(error).__name__}: {str(error)[:80]}), so calls were counted",
+                    )
+        finished, number, stride = values
+        owner = id(args[0]) if args and finished is not None and self._has_owner else None
+        return Reading(finished, number, stride, owner)
+
+
+def _as_count(value: Any) -> int:
+    number = len(value) if isinstance(value, list | tuple) else arguments.as_number(value)
+    if isinstance(value, bool) or not isinstance(number, int) or not 0 <= number < 2**62:
+        raise TypeError(f"this {type(value).__name__} is not a whole number from 0 up")
+    return number
+
+
+def _assigns(function: Any, path: str) -> bool:
+    """Whether the function's own code stores to the attribute or item at the end of `path`."""
+    lookups = parse_path(path).lookups
+    function = inspect.unwrap(function)
+    if not lookups or type(function) is not FunctionType:
+        return False
+    key, is_item = lookups[-1]
+    instructions = list(dis.get_instructions(function))
+    if is_item:
+        stores = any(each.opname == "STORE_SUBSCR" for each in instructions)
+        return stores and key in function.__code__.co_consts
+    return any(each.opname == "STORE_ATTR" and each.argval == key for each in instructions)

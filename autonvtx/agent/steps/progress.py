@@ -1,0 +1,46 @@
+"""A listener that keeps the progress file, which helpers, `capture` and the account read."""
+
+from __future__ import annotations
+
+import os
+from time import monotonic_ns
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.probes.sites import Gate
+from autonvtx.agent.steps.counter import Step
+from autonvtx.run_folder.layout import NO_STEP, PROGRESS, PROGRESS_SUFFIX, Progress
+from autonvtx.run_folder.requests import POLL_NS
+
+
+class ProgressWriter:
+    def __init__(self, gate: Gate, journal: Journal) -> None:
+        self._gate, self._journal = gate, journal
+        self._finished, self._first, self._last, self._current, self._current_start, _ = Progress()
+        self._awaits_requests = journal.plan.settings.windows == ()
+        self._next_sharing = 0
+
+    def step_begins(self, step: Step) -> None:
+        self._current, self._current_start = step.number, (now := monotonic_ns())
+        self.write()
+        if self._awaits_requests and now >= self._next_sharing:
+            self._next_sharing = now + POLL_NS
+            self._share_with_other_hosts()
+
+    def step_ends(self, step: Step, finished: bool, counts: bool) -> None:
+        if finished:
+            self._first = self._first if self._finished else step.number
+            self._last = step.number
+            self._finished += 1
+        self._current, self._current_start = NO_STEP, 0
+        self.write()
+
+    def write(self) -> None:
+        steps = self._finished, self._first, self._last, self._current, self._current_start
+        self._journal.progress(PROGRESS.pack(*steps, self._gate.emitting))
+
+    def _share_with_other_hosts(self) -> None:
+        """On a network file system, they see a write only once the file has been closed."""
+        try:
+            os.close(os.open(self._journal.stem + PROGRESS_SUFFIX, os.O_WRONLY))
+        except OSError:
+            pass

@@ -1,1 +1,0 @@
-"""Where ranges go, and what a window starts and stops."""

@@ -1,0 +1,65 @@
+"""A listener that opens and closes windows as the schedule says, and writes that in the journal."""
+
+from __future__ import annotations
+
+from autonvtx.agent.base.identity import Identity
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.probes.sites import Gate
+from autonvtx.agent.steps.counter import Step
+from autonvtx.agent.windows.captures import Captures
+from autonvtx.agent.windows.schedule import Change, Schedule
+from autonvtx.run_folder.layout import NO_STEP
+
+
+class Windows:
+    def __init__(
+        self,
+        schedule: Schedule,
+        captures: Captures,
+        gate: Gate,
+        identity: Identity,
+        journal: Journal,
+    ) -> None:
+        self._schedule, self._captures, self._gate = schedule, captures, gate
+        self._identity, self._journal = identity, journal
+        self._is_open = False  # The schedule has a window open, and this process is selected.
+        self._finished = 0  # how many steps have finished inside it
+        self._last: int | None = None  # and the last of them
+
+    def step_begins(self, step: Step) -> None:
+        if changes := self._schedule.step_begins(step):
+            self._identity.refresh()
+            self._apply(changes, step.number)
+        if self._is_open:
+            self._captures.step_begins(step)
+
+    def step_ends(self, step: Step, finished: bool, counts: bool) -> None:
+        if self._is_open:
+            self._captures.step_ends()
+            if finished:
+                self._finished, self._last = self._finished + 1, step.number
+        if counts and self._schedule.captured:
+            self._apply(self._schedule.step_ends(step), step.number)
+
+    def close(self) -> None:
+        """Closes any open window before its time."""
+        self._apply(self._schedule.job_ends(), NO_STEP)
+
+    def _apply(self, changes: list[Change], number: int) -> None:
+        for change in changes:
+            if change.state == "past":
+                self._log(change, step=number)
+                self._captures.skip(change.names)
+            elif change.state == "opened" and self._identity.selected:
+                self._is_open, self._finished, self._last = True, 0, None
+                self._log(change, step=number)
+                self._captures.window_opens(change.names, number)
+                self._gate.set_emitting(True)
+            elif change.state == "closed" and self._is_open:
+                self._is_open = False
+                self._gate.set_emitting(False)
+                self._log(change, step=self._last, finished=self._finished)
+                self._captures.window_closes(change.names)
+
+    def _log(self, change: Change, **fields: object) -> None:
+        self._journal.event("window", False, state=change.state, windows=change.names, **fields)

@@ -1,0 +1,95 @@
+"""Which steps are inside a window. Knows nothing of profilers or frameworks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from autonvtx.agent.steps.counter import Step
+from autonvtx.plan import Window
+
+
+class Change(NamedTuple):
+    state: str  # "opened", "closed", or "past": behind the first step of a resumed job
+    windows: tuple[Window, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(map(str, self.windows))
+
+
+class Schedule:
+    """Each window opens at most once, and `opened` and `closed` strictly alternate.
+
+    Windows that overlap open with the first of them and close with the last.
+    """
+
+    def __init__(self, windows: Iterable[Window]) -> None:
+        self._pending = list(windows)
+        self._active: list[Window] = []
+        self.captured: list[Window] = []  # all that share the open capture
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.captured)
+
+    @property
+    def active(self) -> tuple[Window, ...]:
+        """The windows that hold the current step."""
+        return tuple(self._active)
+
+    def add(self, window: Window) -> None:
+        self._pending.append(window)
+
+    @contextlib.contextmanager
+    def dictated(self, windows: Sequence[Window]) -> Iterator[None]:
+        """A step that begins inside this block is in these windows, as another process decided."""
+        own = self._pending
+        self._pending = [window for window in windows if window not in self._active]
+        try:
+            yield
+        finally:
+            self._pending = [window for window in own if window not in windows]
+
+    def step_begins(self, step: Step) -> list[Change]:
+        changes = []
+        if self.captured:
+            self._active = [window for window in self._active if _holds(window, step)]
+            changes = self._close_if_done()
+        due = []
+        for window in self._pending:
+            if step.position(window) >= window.first:
+                due.append(window)
+        if not due:
+            return changes
+        self._pending = [window for window in self._pending if window not in due]
+        # A counter that jumps over a window still opens it, for one step. A resume does not.
+        past = tuple(window for window in due if step.ordinal == 1 and not _holds(window, step))
+        if past:
+            changes.append(Change("past", past))
+        if opening := [window for window in due if window not in past]:
+            if not self.captured:
+                changes.append(Change("opened", tuple(opening)))
+            self._active += opening
+            self.captured += opening
+        return changes
+
+    def step_ends(self, step: Step) -> list[Change]:
+        self._active = [w for w in self._active if w.last is None or step.position(w) < w.last]
+        return self._close_if_done()
+
+    def job_ends(self) -> list[Change]:
+        self._active = []
+        return self._close_if_done()
+
+    def _close_if_done(self) -> list[Change]:
+        if self._active or not self.captured:
+            return []
+        captured, self.captured = self.captured, []
+        return [Change("closed", tuple(captured))]
+
+
+def _holds(window: Window, step: Step) -> bool:
+    position = step.position(window)
+    return window.first <= position and (window.last is None or position <= window.last)

@@ -1,0 +1,1 @@
+"""Small things that every other package may import. Standard library only."""

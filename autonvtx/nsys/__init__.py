@@ -1,0 +1,2 @@
+"""All about an Nsight Systems that autonvtx starts, for the launcher and for Ray's workers alike:
+finding it, its command line, waiting for it, and naming its reports. Standard library only."""

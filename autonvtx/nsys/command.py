@@ -1,0 +1,95 @@
+"""The `nsys profile` command line that captures a plan's windows."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+
+from autonvtx.common.errors import UsageError
+from autonvtx.nsys.environment import NVTX_TRIGGER
+from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN, Settings
+
+_LONG_NAMES = {
+    "-c": "--capture-range",
+    "-o": "--output",
+    "-p": "--nvtx-capture",
+    "-s": "--sample",
+    "-t": "--trace",
+}
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu")  # Linux, WSL and Jetson
+
+
+def has_cuda_driver() -> bool:
+    return any(os.path.exists(path) for path in _DRIVER_FILES)
+
+
+def captures_once(settings: Settings) -> bool:
+    return len(settings.windows or ()) == 1 and not settings.discrete
+
+
+def profile_command(
+    nsys: str,
+    settings: Settings,
+    output: str,
+    *,
+    trigger: str = NVTX_TRIGGER,
+    extra: Sequence[str] = (),
+) -> list[str]:
+    """What goes before the job's own command. An option in `extra` replaces ours."""
+    theirs = given_options(extra)
+    options = {
+        "--trace": "cuda,nvtx" if has_cuda_driver() else "nvtx",
+        "--sample": "none",
+        "--cpuctxsw": "none",
+        "--kill": "none",
+        "--wait": "primary",  # A detached helper would hold nsys for good.
+        "--output": output.replace("%", "%%"),
+    }
+    trigger = theirs.get("--capture-range", trigger)
+    if settings.windows is not None and trigger != "none":
+        options["--capture-range"] = trigger
+        if trigger == NVTX_TRIGGER:
+            options["--nvtx-capture"] = f"{CAPTURE_RANGE}@{OWN_DOMAIN}"
+        options["--capture-range-end"] = "stop" if captures_once(settings) else _repeat_mode(nsys)
+    ours = [f"{name}={value}" for name, value in options.items() if name not in theirs]
+    return [nsys, "profile", *ours, *extra]
+
+
+def writes_in_background(command: Sequence[str]) -> bool:
+    """If so, its program must stay for as long as `log.is_writing`."""
+    return any(word.endswith(":async") for word in command)
+
+
+def private_tmpdir() -> str:
+    """For nsys's TMPDIR. An nsys that ends removes the files of other versions' live sessions."""
+    return tempfile.mkdtemp(prefix="autonvtx-nsys-")
+
+
+def given_options(extra: Sequence[str]) -> dict[str, str]:
+    """A user's options by their long names."""
+    options = {}
+    for word, following in zip(extra, [*extra[1:], ""], strict=False):
+        if word.startswith("--"):
+            name, _, value = word.partition("=")
+            options[name] = value or following
+        elif word.startswith("-"):
+            options[_LONG_NAMES.get(word[:2], word[:2])] = word[2:].lstrip("=") or following
+    if "--output" in options:
+        raise UsageError("--nsys-args cannot name the report; choose its folder with --out")
+    traced = options.get("--trace", "nvtx")
+    if "nvtx" not in traced.split(","):
+        raise UsageError(f"--nsys-args would drop every range; trace {traced},nvtx")
+    return options
+
+
+def _repeat_mode(nsys: str) -> str:
+    """Where nsys can, it writes each report at once: a job that is killed later keeps them."""
+    try:
+        asked = subprocess.run(
+            [nsys, "profile", "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return "repeat"
+    return "repeat:async" if b"'async'" in asked.stdout else "repeat"

@@ -1,0 +1,38 @@
+"""Reads what nsys has printed: whether it is still at work, and why it failed."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+
+# How long a silent nsys is given: when it owes a report, and when it may be about to say that a
+# capture has ended.
+_STUCK_SECONDS = 300.0
+_LAG_SECONDS = 1.0
+_ROUTINE = ("[", "/", "Capture range", "Generat", "Collecting data", "Processing", "Try ", "usage:")
+
+
+def read(descriptor: int) -> str:
+    return os.fsdecode(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
+
+
+def is_writing(descriptor: int) -> bool:
+    """For `repeat:async`, where nsys drops the report that it is writing when its program ends."""
+    text = read(descriptor).replace("\r", "\n")
+    # Its progress bars, because it holds back the line "Generated" until its next message.
+    written = set(re.findall(r"100%\] (.*\.nsys-rep)", text))
+    is_behind = text.count("Capture range ended") > len(written)
+    silence = time.time() - os.fstat(descriptor).st_mtime
+    return silence < (_STUCK_SECONDS if is_behind else _LAG_SECONDS)
+
+
+def reports_named(text: str) -> list[str]:
+    """The paths of the reports that nsys says it has written."""
+    return re.findall(r"^\s+(/.*\.nsys-rep)$", text, re.MULTILINE)
+
+
+def last_words(text: str) -> str:
+    lines = (line.strip() for line in text.splitlines())
+    told = [line for line in lines if line and not line.startswith(_ROUTINE)]
+    return " ".join(told[-4:])[:500] or "nsys gave no reason"

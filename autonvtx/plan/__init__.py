@@ -1,0 +1,171 @@
+"""What the user asked for, as frozen data: settings, rules and ways of counting steps.
+
+`config` makes a plan, `transport` carries it between processes, and the agent follows it. Standard
+library only.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+PHASES = (
+    "data",
+    "forward",
+    "backward",
+    "optimizer",
+    "communication",
+    "checkpoint",
+    "evaluation",
+    "rollout",
+    "reward",
+    "weight_sync",
+)
+TOOLS = ("auto", "nvtx", "nsys", "record", "torch", "accelerator")
+KINDS = ("call", "context", "factory")
+STEP_ACTIONS = ("claim", "arm", "begin", "end", "next")
+
+# The ranges that autonvtx itself emits.
+OWN_DOMAIN = "autonvtx"
+STEP_RANGE = "step"
+UNFINISHED_STEP = "unfinished step"
+CAPTURE_RANGE = "capture"
+
+ALL_MODULE_LEVELS = 1_000_000
+USER_STEP_PRIORITY = 1000
+
+# Argument paths, each with the value that it must equal.
+Conditions = tuple[tuple[str, str | int | bool], ...]
+
+
+@dataclass(frozen=True)
+class Window:
+    """Steps `first` to `last`, both included."""
+
+    first: int
+    last: int | None  # None: to the end of the job
+    relative: bool = False  # counts the steps that this launch executes
+
+    def __str__(self) -> str:
+        end = "" if self.last == self.first else f"-{self.last or ''}"
+        return f"{'+' if self.relative else ''}{self.first}{end}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    # None: always emit, and leave the profiler alone. Empty: `--steps manual`.
+    windows: tuple[Window, ...] | None = None
+    ranks: tuple[int, ...] | None = None  # None: all
+    roles: tuple[str, ...] | None = None  # globs; None: all
+    discrete: bool = False
+    modules: int = 0  # levels below the outermost module; 0: off
+    shapes: bool = False
+    tool: str = "auto"
+    out: str | None = None  # absolute
+    strict: bool = False
+    record_limit_mb: int = 1024  # for each process
+
+
+@dataclass(frozen=True)
+class Selector:
+    """The functions that a rule or a step mark applies to, and which of their calls."""
+
+    target: str  # `module:qualname` or all dots, with or without wildcards
+    exclude: tuple[str, ...] = ()
+    subclasses: bool = False
+    having: str | None = None  # only functions that carry this attribute
+    requires: str | None = None  # a requirement, such as `mypkg>=2`
+    kind: str = "call"  # one of KINDS; `factory` times the function that the target returns
+    when: Conditions = ()
+    outermost: bool = False  # leave out calls made inside another call of this selector
+    origin: str = ""  # `file:line`
+    pack: str | None = None  # None: the user's own
+
+
+@dataclass(frozen=True)
+class Rule:
+    selector: Selector
+    domain: str
+    name: str | None = None  # a template; None: the function's qualified name
+    category: str | None = None
+    color: int | None = None  # 0xRRGGBB
+    payload: str | None = None  # an argument path
+    enabled: bool = True
+
+
+@dataclass(frozen=True)
+class StepMark:
+    """A call that tells where steps begin or end.
+
+    Actions: `claim` puts the source in charge; `arm` begins a step at the next data, forward or
+    user's range; `begin` begins one unless it is under way; `end` ends it, if the counter has moved
+    or there is none; `next` is `end` and then `begin`.
+    """
+
+    selector: Selector
+    on_call: str | None = None
+    on_return: str | None = None
+    finished: str | None = None  # argument path of a counter of finished steps
+    number: str | None = None  # argument path of the current step's own number
+    stride: str | None = None  # argument path of how far one step moves `finished`, or of a list
+
+
+@dataclass(frozen=True)
+class StepSource:
+    """One way of counting steps. The highest priority among those that get called is in charge."""
+
+    name: str  # for the account, such as "the torch optimizer"
+    priority: int
+    marks: tuple[StepMark, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings = field(default_factory=Settings)
+    # A rule is known by its index. A user's rule beats a pack's; among equals the later one wins.
+    rules: tuple[Rule, ...] = ()
+    step_sources: tuple[StepSource, ...] = ()
+    # Package names and folders, for a child whose environment lacks the agent's dependencies.
+    libraries: tuple[tuple[str, str], ...] = ()
+    # Empty until the run has a folder. From then on `settings.out` is that folder.
+    run_id: str = ""
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Plan:
+        settings = _frozen(data["settings"])
+        if settings["windows"] is not None:
+            settings["windows"] = tuple(Window(**window) for window in settings["windows"])
+        sources = (
+            StepSource(
+                source["name"],
+                source["priority"],
+                tuple(StepMark(**_with_selector(mark)) for mark in source["marks"]),
+            )
+            for source in data["step_sources"]
+        )
+        return cls(
+            Settings(**settings),
+            tuple(Rule(**_with_selector(rule)) for rule in data["rules"]),
+            tuple(sources),
+            _tuples(data["libraries"]),
+            data["run_id"],
+        )
+
+    def selectors(self) -> list[Selector]:
+        marks = (mark for source in self.step_sources for mark in source.marks)
+        return [rule.selector for rule in self.rules] + [mark.selector for mark in marks]
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: _tuples(value) for key, value in fields.items()}
+
+
+def _with_selector(fields: dict[str, Any]) -> dict[str, Any]:
+    return {**fields, "selector": Selector(**_frozen(fields["selector"]))}
