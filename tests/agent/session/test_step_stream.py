@@ -1,0 +1,123 @@
+"""Whatever the counter is told, the sinks, profilers, journal and progress file agree."""
+
+import itertools
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from autonvtx.agent.probes.sites import Gate
+from autonvtx.agent.profilers.profiler import Profiler
+from autonvtx.agent.session import tools
+from autonvtx.agent.session.session import Session
+from autonvtx.agent.sinks.sink import Sink
+from autonvtx.agent.steps.counter import Reading
+from autonvtx.plan import Plan, Settings, Window
+from autonvtx.run_folder import requests
+from autonvtx.run_folder.reader import read_run
+from autonvtx.run_folder.spans import spans_of
+
+
+class Consumer(Sink, Profiler):
+    """Keeps the finished steps of each capture, and notices calls out of order."""
+
+    def __init__(self):
+        self.captures, self.running, self.in_step, self.faults = [], False, False, 0
+
+    def prepare(self, label):
+        raise NotImplementedError
+
+    def start(self, capture):
+        self.faults += self.running or self.in_step
+        self.running = True
+        self.captures.append([])
+
+    def stop(self, capture):
+        self.faults += not self.running or self.in_step
+        self.running = False
+
+    def begin_step(self, number):
+        self.faults += not self.running or self.in_step
+        self.in_step = True
+
+    def end_step(self, number, finished):
+        self.faults += not self.in_step
+        self.in_step = False
+        self.captures[-1] += [number] * finished
+
+
+class Broken(Consumer):
+    def start(self, *_):
+        raise OSError("broken")
+
+    stop = begin_step = start
+
+
+def session_with(folder, windows, *consumers):
+    parts = [lambda *_, each=each: (each, [each]) for each in consumers]
+    plan = Plan(Settings(windows=windows, tool="record", out=f"{folder}/run"), run_id="run")
+    with mock.patch.dict(tools.TOOLS, record=parts):
+        return Session(plan, Gate(), [], None)
+
+
+def turn(counter, times=1):
+    for _ in range(times):
+        counter.begin()
+        counter.end()
+
+
+def window(first, length, relative):
+    return Window(first, None if length is None else first + length, relative)
+
+
+WINDOW = st.builds(window, st.integers(1, 30), st.none() | st.integers(0, 6), st.booleans())
+# A number is a framework's counter that shows that many finished steps.
+UPSET = st.sampled_from(["begin", "end", "abandon"]) | st.integers(0, 30)
+
+
+@given(st.lists(WINDOW, max_size=3), st.lists(st.tuples(st.integers(0, 12), UPSET), max_size=6))
+def test_every_consumer_gets_what_the_journal_says(windows, script):
+    first, second, ended = Consumer(), Consumer(), []
+    with tempfile.TemporaryDirectory() as folder:
+        session = session_with(folder, tuple(windows), first, second)
+        counter = session.counter
+        counter.on_end += (lambda step, finished, _: ended.extend([step.number] * finished),)
+        turn(counter)
+        for turns, upset in script:
+            turn(counter, turns)
+            if isinstance(upset, str):
+                getattr(counter, upset)()
+            else:
+                counter.begin(Reading(finished=upset))
+        session.close()
+        (log,) = read_run(Path(folder, "run")).processes
+    assert first.captures == second.captures
+    assert not (first.faults or second.faults or first.running or log.all("note"))
+    assert [span.last for span in spans_of(log)] == [c[-1] if c else None for c in first.captures]
+    closings = [event for event in log.all("window") if event["state"] == "closed"]
+    assert [event["finished"] for event in closings] == list(map(len, first.captures))
+    assert log.progress[:3] == (len(ended), ended[0], ended[-1])
+
+
+def test_a_consumer_that_fails_costs_the_others_nothing(tmp_path):
+    before, after = Consumer(), Consumer()
+    session = session_with(tmp_path, (Window(2, 3),), before, Broken(), after)
+    turn(session.counter, 5)
+    assert before.captures == after.captures == [[2, 3]]
+    (log,) = read_run(tmp_path / "run").processes
+    failures = " ".join(note["text"] for note in log.all("note") if note["failure"])
+    assert "driving the profiler" in failures and "a step's range" in failures
+
+
+def test_a_request_is_read_again_after_a_failed_read(tmp_path):
+    consumer, seconds = Consumer(), itertools.count(10**9, 10**9)
+    session = session_with(tmp_path, (), consumer)
+    with mock.patch("autonvtx.agent.windows.requests.monotonic_ns", seconds.__next__):
+        turn(session.counter)
+        requests.add(session.journal.folder, Window(5, 6))
+        with mock.patch.object(requests, "open", side_effect=OSError, create=True):
+            turn(session.counter)
+        turn(session.counter, 6)
+    assert consumer.captures == [[5, 6]]
