@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 # The tests start hundreds of interpreters, which would each compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint test-pythons bench gpu-check nsys
+.PHONY: demo test quick lint test-pythons bench bench-quick gpu-check nsys
 
 demo: $(VENV)/.project
 	@out=autonvtx-runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -36,6 +36,9 @@ bench: $(VENV)/.tests $(VENV)/.frameworks nsys
 	$(BIN)/python -m benchmarks
 	$(BIN)/python benchmarks/ray_call.py
 	$(BIN)/python benchmarks/report_scale.py
+
+bench-quick: $(VENV)/.tests $(VENV)/.frameworks nsys
+	$(BIN)/python -m benchmarks --quick
 
 gpu-check: $(VENV)/.project
 	$(BIN)/python -m benchmarks.gpu_check

@@ -1,4 +1,4 @@
-"""Compiles the C modules. Each has a twin in Python, so one that fails is left out."""
+"""Compiles the recorder's C cursor. It has a twin in Python, so if that fails it is left out."""
 
 import os
 import shlex

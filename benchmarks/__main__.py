@@ -1,17 +1,22 @@
-"""`python -m benchmarks [NAME...]` prints the table of docs/performance.md."""
+"""`python -m benchmarks [--quick] [NAME...]` prints the figures of docs/performance.md."""
 
+import argparse
 import importlib
 import os
-import sys
 import tempfile
 
 NAMES = ("calls", "training_step", "start_up", "growth")
 
-benchmarks = [importlib.import_module(f"benchmarks.{name}") for name in sys.argv[1:] or NAMES]
-print("| Measure | Result | Target | Detail |\n|---|---|---|---|")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--quick", action="store_true", help="fewer rounds, and only budgeted rows")
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
+options = parser.parse_args()
+
+benchmarks = [importlib.import_module(f"benchmarks.{name}") for name in options.names or NAMES]
+print("| Measure | Result | Budget | Detail |\n|---|---|---|---|")
 for benchmark in benchmarks:
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for row in benchmark.rows():
+        for row in benchmark.rows(options.quick):
             print(row, flush=True)
         os.chdir("/")

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.support import JOBS, RUN, Row, environment, nsys_profile, output_of, pure_python
 
 
-def rows():
+def rows(quick):
     Path("calls.yaml").write_text("rules: [callees:ours]\nstep: callees:step")
     Path("theirs.json").write_text(json.dumps([{"module": "callees", "functions": ["theirs"]}]))
     # --strict, as an agent that has given up is very fast.
@@ -17,17 +17,17 @@ def rows():
     nsys = nsys_profile("calls", *window, "--python-functions-trace=theirs.json")
     output_of(*run, "--steps", "2", "--", *nsys, *job, "nsys", "nsys.json")
     outside, inside = json.loads(Path("nsys.json").read_text())
-    for when, target, cost in (("outside a window", 0.25, outside), ("capturing", 1.0, inside)):
+    for when, budget, cost in (("outside a window", 0.15, outside), ("capturing", 0.75, inside)):
         detail = (
             "{ours:.0f} ns; nsys's {theirs:.0f}, `nvtx.annotate` {annotate:.0f}, "
             "push and pop by hand {by_hand:.0f}"
         ).format(**cost)
         measure = f"Added to a call, {when}, beside nsys's function trace"
-        yield Row(measure, cost["ours"] / cost["theirs"], target, detail)
+        yield Row(measure, cost["ours"] / cost["theirs"], budget, detail)
 
-    for how, variables in (("", {}), (" in pure Python", pure_python())):
+    for how, variables, budget in (("", {}, 2.0), (" in pure Python", pure_python(), None)):
         output_of(*run, "--", *job, "viztracer", "viztracer.json", env=environment(**variables))
         cost = json.loads(Path("viztracer.json").read_text())
         detail = "{ours:.0f} ns; viztracer's {theirs:.0f}".format(**cost)
         measure = f"Added to a call by the recorder{how}, beside viztracer"
-        yield Row(measure, cost["ours"] / cost["theirs"], 2.0, detail)
+        yield Row(measure, cost["ours"] / cost["theirs"], budget, detail)

@@ -35,7 +35,9 @@ print(max(peaks[:100]), max(peaks))
 """
 
 
-def rows():
+def rows(quick):
+    if quick:
+        return
     Path("warm.py").write_text("def f(): pass")
     for count in (1_000, 10_000):
         source = "".join(f"def f{n}(a{n}): return a{n}\n" for n in range(count))

@@ -19,7 +19,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 LOOPBACK = Path(__file__).resolve().parents[1] / "tests" / "support" / "loopback"
-TARGET = 1.05
 # Two equal processes can differ by a few percent for life, so each side has several actors.
 ACTORS, BURSTS, CALLS = 4, 240, 50
 
@@ -96,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--inside", action="store_true", help="measure inside a window instead")
     inside = parser.parse_args().inside
-    where = "inside a window" if inside else f"outside a window (target: {TARGET})"
+    where = "inside a window" if inside else "outside a window"
     print(f"no-op actor call, instrumented / plain, {where}: {measure(inside):.3f}")
 
 

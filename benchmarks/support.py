@@ -1,8 +1,7 @@
-"""What the benchmarks share: clean environments, interleaving, instruction counts and the rows."""
+"""What the benchmarks share: clean environments, interleaving and the rows."""
 
 import os
 import random
-import re
 import statistics
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from autonvtx.agent.integrations.modules import calls
 from autonvtx.agent.sinks.recorder import cursor
 from autonvtx.nsys.program import find_nsys
 from autonvtx.run_folder.reader import read_run
@@ -25,14 +23,14 @@ _SHUFFLER = random.Random(0)
 class Row:
     measure: str
     value: float
-    target: float | None = None
+    budget: float | None = None
     detail: str = ""
     unit: str = "x"
 
     def __str__(self):
-        verdict = "" if self.target is None else "met" if self.value <= self.target else "MISSED"
-        target = "" if self.target is None else f"{self.target}{self.unit}, {verdict}"
-        return f"| {self.measure} | {self.value:.5g}{self.unit} | {target} | {self.detail} |"
+        verdict = "" if self.budget is None else "met" if self.value <= self.budget else "MISSED"
+        budget = "" if self.budget is None else f"{self.budget}{self.unit}, {verdict}"
+        return f"| {self.measure} | {self.value:.5g}{self.unit} | {budget} | {self.detail} |"
 
 
 def environment(**variables):
@@ -50,8 +48,8 @@ def output_of(*command, **options):
 
 
 def pure_python():
-    """Variables under which it is as if no C module could be built."""
-    hidden = dict.fromkeys([calls.COMPILED, cursor.COMPILED])
+    """Variables under which it is as if the C cursor could not be built."""
+    hidden = dict.fromkeys([cursor.COMPILED])
     (folder := Path("pure").resolve()).mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(f"import sys; sys.modules.update({hidden!r})")
     return {"PYTHONPATH": str(folder)}
@@ -63,17 +61,20 @@ def job_environment(*flags, **variables):
     return dict(entry.split("=", 1) for entry in entries if entry)
 
 
-def check_agent_worked(folder):
+def check_agent_worked(folder, source=None):
     """An agent that has given up is very fast."""
     logs = read_run(Path(folder)).processes
     failures = [note["text"] for log in logs for note in log.all("note") if note["failure"]]
     if failures or not any(log.progress.finished for log in logs):
         sys.exit(f"these figures are void: {failures or 'no step was counted'}")
+    counted_by = {log.latest("source").get("name") for log in logs if log.progress.finished}
+    if source and not all(source in name for name in counted_by):
+        sys.exit(f"these figures are void: steps were counted by {counted_by}, not {source}")
 
 
 def nsys_profile(report, *options):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autonvtx"
-    installed = sorted(cache.glob("nsight-*/nsight-compute*/host/target-linux-*/nsys"))
+    installed = sorted(cache.glob("nsight-*/nsight-compute*/host/budget-linux-*/nsys"))
     nsys = find_nsys() or (installed[-1] if installed else sys.exit("nsys is missing"))
     quiet = ("-t", "nvtx", "-s", "none", "--cpuctxsw=none", "-f", "true")
     return [nsys, "profile", *quiet, "-o", report, *options]
@@ -97,11 +98,3 @@ def seconds_of(*command, **options):
     start = time.perf_counter()
     output_of(*command, **options)
     return time.perf_counter() - start
-
-
-def valgrind(counts_file, *options):
-    return ["valgrind", "-q", "--tool=callgrind", f"--callgrind-out-file={counts_file}", *options]
-
-
-def instructions_in(counts_file):
-    return int(re.search(r"^totals: (\d+)", Path(counts_file).read_text(), re.MULTILINE)[1])

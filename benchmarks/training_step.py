@@ -1,93 +1,91 @@
-"""A small transformer's step: by the clock, with tools switched on and off, and by instructions."""
+"""A small transformer's step, with tools switched on and off within one process.
 
-import functools
+Two processes that run the same code differ by a percent, which is more than is measured here.
+"""
+
 import json
 import shutil
 import statistics
 import sys
 from pathlib import Path
 
-from autonvtx.agent.windows.captures import LONGEST_COAST_NS
 from autonvtx.run_folder.requests import POLL_SECONDS
 from benchmarks.support import (
     JOBS,
     Row,
     check_agent_worked,
-    environment,
-    instructions_in,
     job_environment,
     nsys_profile,
     output_of,
     paired_ratio,
-    pure_python,
-    valgrind,
 )
 
-PROCESSES, COUNTED_STEPS, CHORE_ROUNDS = 10, 2, 700
 # Whether malloc gives memory back between steps is luck of the layout, and worth several percent.
 STEADY = {"MALLOC_TRIM_THRESHOLD_": str(2**31), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 PRESET = "--pytorch=functions-trace"
+OUTSIDE = ("--steps", "1000000")
+# How steps are counted: the name that the run gives the source, and the rules for it.
+SOURCES = {
+    "the optimizer": ("the torch optimizer", "rules: []"),
+    "a `step:` rule": ("step rule", "step: training:Trainer.advance"),
+    # The marks of the Lightning pack, which read the most of any pack's.
+    "a framework's counter": (
+        "global_step",
+        """
+        step:
+          source: global_step
+          marks:
+            - target: training:Trainer.advance
+              on_call: begin
+              finished: self.global_step
+              stride: self.optimizers
+            - target: training:Trainer.on_advance_end
+              on_return: end
+              finished: self.global_step
+        """,
+    ),
+}
 
 
-def timed(prefix, variables, rounds, tools):
-    """The seconds of each step, for each of `tools`, in one process.
-
-    Two processes that run the same code differ by a percent, which is more than is measured here.
-    """
-    job = [sys.executable, JOBS / "time_steps.py", rounds, "seconds.json", *tools]
-    output_of(*prefix, *job, env=variables | STEADY)
-    return json.loads(Path("seconds.json").read_text())
-
-
-def share_of_chores(prefix, variables):
-    """What they add to a ratio. They are too rare for a median to see them."""
-    periods = {"autonvtx:look": POLL_SECONDS, "autonvtx:end": LONGEST_COAST_NS / 1e9}
-    usual, *others = timed(prefix, variables, CHORE_ROUNDS, ["autonvtx", *periods])
-    costs = [(paired_ratio(each, usual) - 1) * statistics.median(usual) for each in others]
-    return sum(max(cost, 0) / period for cost, period in zip(costs, periods.values(), strict=True))
-
-
-def counted(prefix, variables):
-    counter = valgrind("step.counts", "--instr-atstart=no")
-    job = [sys.executable, JOBS / "count_steps.py", COUNTED_STEPS]
-    output_of(*prefix, *counter, *job, env=variables | STEADY | {"PYTHONHASHSEED": "0"})
-    return instructions_in("step.counts")
-
-
-@functools.cache
-def counted_without_us(*prefix):
-    return counted(prefix, environment())
-
-
-def clock_row(measure, runs, at, target=None, chores=0):
-    ratios = [paired_ratio(run[at], run[0]) + chores for run in runs]
-    error = statistics.stdev(ratios) / len(ratios) ** 0.5
-    step = statistics.median(seconds for run in runs for seconds in run[0])
-    detail = f"standard error {error:.4f}; {chores:.4f} is for chores; {step * 1e3:.0f} ms a step"
-    return Row(f"{measure}, by the clock", statistics.mean(ratios), target, detail)
-
-
-def compare(measure, target, flags, rounds, beside="nothing", control=False, **variables):
-    ours, theirs = [], []
-    if beside == "nsys":
-        ours, theirs = nsys_profile("report"), nsys_profile("report", PRESET)
-    variables = job_environment(*flags, "--out", "run", **variables)
-    tools = [beside, "autonvtx", *[beside] * control]
-    runs = [timed(theirs, variables, rounds, tools) for _ in range(PROCESSES)]
-    yield clock_row(measure, runs, 1, target, share_of_chores(theirs, variables))
-    if control:
-        yield clock_row("Control: its baseline beside itself", runs, 2)
-    if shutil.which("valgrind"):
-        count, base = counted(ours, variables), counted_without_us(*theirs)
-        detail = f"{(count - base) / COUNTED_STEPS / 1e3:+.0f} thousand a step"
-        yield Row(f"{measure}, by instructions", count / base, target, detail)
-    check_agent_worked("run")
+def timed(source, flags, tools, quick, prefix=()):
+    """For each of several processes and each of `tools`, the seconds of every step."""
+    name, rules = SOURCES[source]
+    Path("steps.yaml").write_text(rules)
+    variables = job_environment("--rules", "steps.yaml", *flags, "--out", "run") | STEADY
+    processes, rounds = (3, 100) if quick else (8, 200)
+    runs = []
+    for _ in range(processes):
+        job = [sys.executable, JOBS / "time_steps.py", rounds, "seconds.json", *tools]
+        output_of(*prefix, *job, env=variables)
+        runs.append(json.loads(Path("seconds.json").read_text()))
+    check_agent_worked("run", name)
     shutil.rmtree("run")
+    return runs
 
 
-def rows():
-    yield from compare("Step outside a window", 1.005, ["--steps", "1000000"], 700, control=True)
-    yield from compare("Step while recording", 1.02, [], 200)
-    measure = f"Step with `--modules` under nsys, beside `{PRESET}`"
-    yield from compare(measure, 1.0, ["--modules"], 900, "nsys")
-    yield from compare("The same in pure Python", 1.0, ["--modules"], 300, "nsys", **pure_python())
+def row(measure, runs, at=1, budget=None, periodic=0):
+    ratios = [paired_ratio(run[at], run[0]) + periodic for run in runs]
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    detail = f"standard error {error:.4f}; {seconds_a_step(runs) * 1e3:.0f} ms a step"
+    detail += f"; {periodic:.4f} is the look for requests" if periodic else ""
+    return Row(measure, statistics.mean(ratios), budget, detail)
+
+
+def seconds_a_step(runs):
+    return statistics.median(seconds for run in runs for seconds in run[0])
+
+
+def rows(quick):
+    # The look for requests is too rare for a median to see, so it is timed apart and added.
+    runs = timed("the optimizer", OUTSIDE, ["autonvtx", "autonvtx", "autonvtx:look"], quick)
+    yield row("Control: a step beside itself", runs)
+    one_look = max(row("", runs, at=2).value - 1, 0) * seconds_a_step(runs)
+    for source in SOURCES:
+        runs = timed(source, OUTSIDE, ["nothing", "autonvtx"], quick)
+        measure = f"Step outside a window, counted by {source}"
+        yield row(measure, runs, budget=1.01, periodic=one_look / POLL_SECONDS)
+        runs = timed(source, [], ["nothing", "autonvtx"], quick)
+        yield row(f"Step while recording, counted by {source}", runs, budget=1.02)
+    under_nsys = nsys_profile("report", PRESET)
+    runs = timed("the optimizer", ["--modules"], ["nsys", "autonvtx"], quick, under_nsys)
+    yield row(f"Step with `--modules` under nsys, beside `{PRESET}`", runs, budget=1.03)

@@ -2,14 +2,12 @@
 
 import collections
 import sys
-import time
 
 import torch
-from training import model, step
+from training import Trainer, model, step
 
+from autonvtx.agent import boot
 from autonvtx.agent.patching import wrappers
-from autonvtx.agent.windows.captures import LONGEST_COAST_NS
-from autonvtx.agent.probes.sites import GATE
 
 OURS, NSYS = "autonvtx", "nsys"
 _ENTRANCES = (
@@ -19,6 +17,8 @@ _ENTRANCES = (
     (torch.optim.Optimizer, "zero_grad"),
     (torch.nn.utils, "clip_grad_norm_"),
     (torch.optim.AdamW, "step"),
+    (Trainer, "advance"),
+    (Trainer, "on_advance_end"),
 )
 
 
@@ -66,11 +66,11 @@ def switch_to(tool):
     return switch
 
 
-def make_due(chore):
-    """As if it were time for autonvtx to "look" for requests, or to "end" its coast."""
-    session = GATE.maker._session
-    session.counter.coast._until_ns = 0
-    session.capture._next_look = time.monotonic_ns() - (chore == "end") * LONGEST_COAST_NS
+def make_look_due():
+    """As if it were time for autonvtx to look for requests."""
+    requests = boot.current.agent().session.requests
+    assert requests._next_look, "it has never looked"
+    requests._next_look = 0
 
 
 def tools_in_a_step():

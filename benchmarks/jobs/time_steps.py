@@ -1,6 +1,6 @@
 """`time_steps.py ROUNDS FILE TOOL...` writes the seconds of steps with only each tool on.
 
-With `autonvtx:CHORE`, each timed step also does that chore.
+With `autonvtx:look`, each timed step also looks for requests.
 """
 
 import json
@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from switches import make_due, switch_to, tools_in_a_step
+from switches import make_look_due, switch_to, tools_in_a_step
 from training import step
 
 rounds, file, *tools = sys.argv[1:]
@@ -21,18 +21,18 @@ for _ in range(5):
     step()
 
 names = [tool.partition(":") for tool in tools]
-turns = [(switch_to(tool), chore, []) for tool, _, chore in names]
+turns = [(switch_to(tool), looks, []) for tool, _, looks in names]
 for (tool, *_), (switch, *_) in zip(names, turns, strict=True):
     switch()
     if (seen := tools_in_a_step()) != {tool} - {"nothing"}:
         sys.exit(f"these figures are void: {seen} ran when {tool} should")
 
 for _ in range(int(rounds)):
-    for switch, chore, seconds in random.sample(turns, len(turns)):
+    for switch, looks, seconds in random.sample(turns, len(turns)):
         switch()
         step()  # Setting an attribute of a class has dropped Python's caches.
-        if chore:
-            make_due(chore)
+        if looks:
+            make_look_due()
         start = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - start)

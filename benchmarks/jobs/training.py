@@ -14,9 +14,27 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 batches = iter(torch.utils.data.DataLoader(train.Repeats(), batch_size=8))
 
 
+class Trainer:
+    """Has what a step rule, or a framework's marks, can name."""
+
+    def __init__(self):
+        self.global_step, self.optimizers = 0, [optimizer]
+
+    def advance(self):
+        optimizer.zero_grad()
+        tokens, targets = next(batches)
+        train.compute_loss(model(tokens), targets).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        self.global_step += 1
+
+    def on_advance_end(self):
+        pass
+
+
+trainer = Trainer()
+
+
 def step():
-    optimizer.zero_grad()
-    tokens, targets = next(batches)
-    train.compute_loss(model(tokens), targets).backward()
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
+    trainer.advance()
+    trainer.on_advance_end()
