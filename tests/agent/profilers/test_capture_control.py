@@ -97,7 +97,7 @@ def test_a_large_last_report_survives_a_job_that_ends_straight_after_it(job, nsy
 
 
 def test_the_loss_of_nsys_own_files_is_told(job, nsys):
-    wipe = "3=import shutil; shutil.rmtree(os.environ['NSYS_SESSION_TEMP_DIR'])"
+    wipe = "3=import shutil; shutil.rmtree(os.environ['NSYS_SESSION_TEMP_DIR'], True)"
     done = under_nsys(
         job, nsys, *WITH_RULES, "--strict", "--steps=2-3", *train(4, 0, wipe), status=3
     )
