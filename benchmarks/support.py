@@ -74,7 +74,7 @@ def check_agent_worked(folder, source=None):
 
 def nsys_profile(report, *options):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autonvtx"
-    installed = sorted(cache.glob("nsight-*/nsight-compute*/host/budget-linux-*/nsys"))
+    installed = sorted(cache.glob("nsight-*/nsight-compute*/host/target-linux-*/nsys"))
     nsys = find_nsys() or (installed[-1] if installed else sys.exit("nsys is missing"))
     quiet = ("-t", "nvtx", "-s", "none", "--cpuctxsw=none", "-f", "true")
     return [nsys, "profile", *quiet, "-o", report, *options]
