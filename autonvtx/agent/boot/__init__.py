@@ -14,21 +14,21 @@ from autonvtx import __version__
 from autonvtx.agent.boot.import_hook import ImportHook
 from autonvtx.common import variables
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # Importing it from `typing` would slow every process's start.
 if TYPE_CHECKING:
     from types import CodeType, ModuleType
 
     from autonvtx.agent.boot.own_imports import OwnImports
     from autonvtx.agent.runtime.agent import Agent
 
-# Where a wrapper that was pickled by value looks for its way back. See `Site.__reduce__`.
+# The attribute of `sys` that an unpickled wrapper calls to get a live site. See `Site.__reduce__`.
 REVIVER = "_autonvtx_revive"
 
 current: "Boot | None" = None
 
 
 class WatchList:
-    """Top-level names, from the head of the plan's variable. See `autonvtx.plan.transport`."""
+    """Top-level names that rules ask for, separated by commas. A trailing `+` marks a prefix."""
 
     def __init__(self, listed: str) -> None:
         names = listed.split(",") if listed else []
@@ -45,6 +45,7 @@ class Boot:
 
     def __init__(self, environ: "dict[str, str]") -> None:
         self._environ = environ
+        # The value is `version/packs/user/main/body`: see `autonvtx.plan.transport`.
         lists = environ[variables.PLAN].split("/", 4)[1:4]
         self._packs, self._user_packages, self._main_names = map(WatchList, lists)
         self._agent: Agent | None = None
@@ -58,7 +59,8 @@ class Boot:
             from autonvtx.agent.boot.main_hook import watch_main
 
             watch_main(self._code_executes)
-        # The agent needs the standard library, so it cannot wait until that is half imported.
+        # Load the agent now if a rule names a loaded module, or a standard one: the agent imports
+        # those itself, and would fail if it loaded in the middle of the job's import of one.
         standard = sys.stdlib_module_names if self._user_packages.exact else ()
         if any(map(self._wants, (*sys.modules, *standard))):
             self.agent()
@@ -105,6 +107,7 @@ class Boot:
                 agent.main_starts(code)
 
     def _revive(self, **fields: object) -> object:
+        """A live site for an unpickled wrapper, or else a SimpleNamespace that gives no ranges."""
         agent = self.agent()
         return (agent and agent.revive(fields)) or type(sys.implementation)(**fields)
 
@@ -124,7 +127,7 @@ def start() -> None:
             from autonvtx.agent.boot.ownership import take_ownership
 
             take_ownership()
-    # A plan from another release is the business of that release's stub.
+    # A plan made by another release of autonvtx is left for that release's stub to start.
     if environ.get(variables.PLAN, "").partition("/")[0] == __version__:
         attach({name: environ[name] for name in environ if name.startswith(variables.PLAN)})
 

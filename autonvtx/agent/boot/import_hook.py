@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class ImportHook:
+    """A finder that lets the others find a wanted module, and then wraps its loader."""
+
     def __init__(self, wants: "Callable[[str], bool]", imported: "Imported") -> None:
         self._wants = wants
         self._imported = imported
@@ -41,7 +43,7 @@ class ImportHook:
         if not (self._wants(name) or (name == "importlib.util" and self._by_file_too)):
             return None
         search = (get_ident(), name)
-        if search in self._searching:  # another delegating finder is asking us back
+        if search in self._searching:  # The loop below has reached us, or a finder that asks us.
             return None
         self._searching.add(search)
         try:
@@ -68,7 +70,7 @@ class ImportHook:
             self._imported(name, module)
 
     def _watch_files(self, importlib_util: "Any") -> None:
-        """A module that is loaded by its file's path passes no finder."""
+        """Hooks `spec_from_file_location`, as a module that is loaded by path passes no finder."""
         original = importlib_util.spec_from_file_location
 
         def spec_from_file_location(name: "Any", *args: "Any", **kwargs: "Any") -> "Any":
@@ -118,7 +120,7 @@ class _WatchedLoader:
         name = self._spec.name
         registered = sys.modules.get(name) is module
         self._loader.exec_module(module)
-        # A module may have put something else in its place.
+        # A module may have replaced itself in sys.modules, as lazy packages do.
         self._executed(name, sys.modules.get(name, module) if registered else module)
 
     # `warnings` steps over frames with such a file name, so a module that warns as it is imported

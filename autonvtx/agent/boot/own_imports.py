@@ -33,7 +33,7 @@ def _shadowed() -> "tuple[str, frozenset[str]]":
 
 
 class OwnImports:
-    """Inside this block those names mean the standard modules, and afterwards the job's again."""
+    """Inside this block, standard modules win over the job's files of the same names."""
 
     def __enter__(self) -> None:
         folder, self._names = _shadowed()

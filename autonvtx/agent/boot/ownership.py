@@ -18,6 +18,7 @@ _owner: int | None = None  # A forked child inherits our exit handlers.
 
 
 def take_ownership() -> None:
+    """If variables ask for a run and no process owns it yet, does the launcher's part here."""
     environ = os.environ
     if not any(environ.get(name) for name in (variables.PLAN, *_SWITCHES)):
         return

@@ -35,7 +35,7 @@ def apply_patch(owner: Any, name: str, value: Any) -> None:
 
 
 def store(owner: Any, name: str, value: Any) -> None:
-    # Round any __setattr__ of the owner's own, which may refuse or have effects.
+    # Bypasses any __setattr__ of the owner's own, which may refuse or have effects.
     if is_class(owner):
         try:
             type.__setattr__(owner, name, value)
@@ -63,6 +63,7 @@ def rebind_imported_names(swaps: Swaps) -> None:
 
 def is_held_elsewhere(pair: Pair) -> bool:
     """Whether anything has the old function besides this pair, its wrapper and its site."""
+    # The 2 are the wrapper's closure cell and `site.function`.
     return _references(pair) > _least_references() + 2 or weakref.getweakrefcount(pair[0]) > 0
 
 
@@ -72,4 +73,5 @@ def _references(pair: Pair) -> int:
 
 @functools.cache
 def _least_references() -> int:
+    """The count for a function that only its pair holds. It depends on the Python version."""
     return _references((lambda: None, None))

@@ -16,7 +16,10 @@ DELEGATING_SHAPES = ("returns coroutine", "returns generator")
 
 
 class Resumptions:
-    """For `yield from`. The gate is read at each resumption: a loader outlives many windows."""
+    """Gives each resumption of a generator a range. The wrapper does `yield from` this.
+
+    The probe is read anew each time, because a data loader's generator outlives many windows.
+    """
 
     __slots__ = ("_args", "_generator", "_kwargs", "_site")
 

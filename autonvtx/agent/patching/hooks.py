@@ -40,7 +40,7 @@ class Hooks:
         aliases.apply_patch(owner, name, value)
 
     def restore(self) -> None:
-        """A hook that the job has since wrapped, or put in a table, stays and only passes on."""
+        """Undoes the patches. A hook that the job still holds just calls the original from now."""
         self._active, originals = False, aliases.Swaps()
         while self._changed:
             (_, name), (owner, before, ours) = self._changed.popitem()

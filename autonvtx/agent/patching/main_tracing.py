@@ -53,6 +53,7 @@ class Definitions:
 
 
 def _stores(code: CodeType, wanted: Callable[[str, bool], bool]) -> Iterable[_Store]:
+    """Finds in the bytecode where the module assigns each wanted name."""
     line_starts = dict(dis.findlinestarts(code))
     line = last_line = 0
     defines, lines, loops, stores = False, {}, [], []

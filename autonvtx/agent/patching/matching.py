@@ -25,7 +25,7 @@ class Matcher:
         self.subclasses = SubclassWatch()
         self._exact: dict[str, set[int]] = defaultdict(set)
         patterns: dict[str, set[int]] = defaultdict(set)
-        self._users: dict[str, set[int]] = defaultdict(set)
+        self._users: dict[str, set[int]] = defaultdict(set)  # the user's selectors, by module
         for index, target in enumerate(self._targets):
             for module, _ in target.splits:
                 (patterns if has_wildcard(module) else self._exact)[module].add(index)
@@ -65,7 +65,7 @@ class Matcher:
     ) -> None:
         """With `complete` false the module is still executing, so a missing name may yet come."""
         swaps, owners = Swaps(), dict[int, object]()
-        # A function's first rule decides its wrapper's kind, and `call` suits any kind.
+        # The first rule decides a wrapper's kind. `call` rules can share any kind, so they go last.
         indices = self.selectors_for(name)
         for index in sorted(indices, key=lambda at: self._targets[at].selector.kind == "call"):
             try:

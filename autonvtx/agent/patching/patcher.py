@@ -25,7 +25,7 @@ from autonvtx.agent.probes import Args, Kwargs
 from autonvtx.agent.probes.sites import Binding, Gate, Site
 from autonvtx.plan import Plan
 
-# `Site.adopt` for the shapes whose time is not simply the call's.
+# `Site.adopt` for functions that do their work after the call has returned.
 _ADOPTERS: dict[str, Any] = {
     "generator": deferred.Resumptions,
     "async generator": deferred.async_resumption,
@@ -45,7 +45,7 @@ class Patcher:
         # By the id of the original, which its wrapper keeps alive.
         self._wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._in_place: weakref.WeakSet[FunctionType] = weakref.WeakSet()
-        # For each wrapper's id: the owners and names under which it was put, and if those are new.
+        # By a wrapper's id, where it was put: the owner, the name, and whether we added that name.
         self._places: dict[int, list[tuple[weakref.ref[Any], str, bool]]] = {}
 
     def patch(self, found: Found, binding: Binding, kind: str, swaps: Swaps) -> None:
@@ -56,6 +56,11 @@ class Patcher:
             _bind(self._install(found, kind, swaps), binding)
 
     def reach_other_holders(self, owners: Iterable[object], swaps: Swaps) -> None:
+        """Makes references that the job took before the patch lead to a wrapper too.
+
+        Aliases in `owners` are rebound. A function that is still held elsewhere is put back, and
+        gets the wrapper's code in place. Other callables are rebound in every module.
+        """
         for owner in owners:
             aliases.rebind_names(owner, swaps)
         undone, not_functions = Swaps(), Swaps()
@@ -136,7 +141,7 @@ class Patcher:
         return CallableProxy(function, site)
 
     def _exempt(self, site: Site, wrapper: FunctionType) -> None:
-        """From the compiler that is loaded now, and through `site.code` from one loaded later."""
+        """Has dynamo skip the wrapper: now, or through `site.code` once dynamo is imported."""
         site.code = wrapper.__code__
         self._gate.exempt(site.code)
 
@@ -158,6 +163,7 @@ class Patcher:
         return site
 
     def _wrap_product(self, factory: Site, product: Any, args: Args, kwargs: Kwargs) -> Any:
+        """For `kind: factory`: wraps the callable that the factory returned, under its rules."""
         if self._gate.maker is None or not callable(product) or is_class(product):
             return product
         try:
@@ -179,7 +185,10 @@ class Patcher:
         return any(at < len(rules) and not rules[at].selector.pack for at, _ in selected)
 
     def _patch_manager_class(self, found: Found, binding: Binding, swaps: Swaps) -> None:
-        """A class cannot be replaced, so the block is timed from `__enter__` to `__exit__`."""
+        """For `kind: context` on a class: times from the return of `__enter__` to `__exit__`'s.
+
+        A manager that a function returns gets a proxy instead, but a class cannot be replaced.
+        """
         cls = found.receiver or found.owner
         owner: Any = defining_class(cls, "__exit__")
         leaving = Found(owner, "__exit__", vars(owner)["__exit__"], found.qualname)

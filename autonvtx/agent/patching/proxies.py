@@ -66,6 +66,11 @@ class CallableProxy(_Proxy):  # type: ignore[misc]
 
 
 class _Block(_Proxy):  # type: ignore[misc]
+    """A context manager's proxy, whose range spans the `with` block.
+
+    wrapt keeps attributes named `_self_...` on the proxy, and passes the others on.
+    """
+
     def __init__(self, wrapped: Any, site: Site, args: Args, kwargs: Kwargs) -> None:
         super().__init__(wrapped)
         self._self_call = site, args, kwargs
@@ -117,7 +122,7 @@ class _AsyncBlock(_Block):
 
 @functools.lru_cache(maxsize=256)
 def _block_class(protocols: tuple[str, ...]) -> Any:
-    """Special methods are looked up on the class, so it must have those of the manager's."""
+    """A proxy class with just these special methods, as Python looks them up on the class."""
     kinds = (("__enter__", _SyncBlock), ("__aenter__", _AsyncBlock))
     bases = tuple(base for name, base in kinds if name in protocols)
     return type("Block", bases, {name: _passing(name) for name in _PASSED_ON if name in protocols})

@@ -1,4 +1,4 @@
-"""A selector's `requires`."""
+"""Checks a rule's `requires`, such as `torch>=2.1`, against the installed version."""
 
 from __future__ import annotations
 

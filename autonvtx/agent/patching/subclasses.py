@@ -1,4 +1,4 @@
-"""Tells of each class that is derived from a base from now on."""
+"""Reports each new subclass of a base class, by giving the base an `__init_subclass__`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class _Listeners(dict[object, Listener]):
             listener(subclass)
 
     def __reduce__(self) -> Any:
-        # With a base that is pickled by value goes a harmless stand-in, not autonvtx.
+        # cloudpickle may send the base to a process without autonvtx, so this loads as a no-op.
         return functools.partial, (id,)
 
 

@@ -31,11 +31,13 @@ _MAIN_ALIASES = {"__mp_main__": "__main__"}
 
 @dataclass(frozen=True)
 class Found:
+    """One function that a target names, and where to patch it."""
+
     owner: Any  # the module or class in which to put the patch
     attribute: str
     value: Any  # as it is stored: a function, a descriptor or another callable
     qualname: str  # the range's default name
-    # For an inherited method or an object's: the class or object whose calls are meant.
+    # For a method named through a subclass or an instance: only calls on that one get a range.
     receiver: Any = None
 
 
@@ -55,7 +57,7 @@ class Target:
         self.selector = selector
         module, colon, qualname = selector.target.partition(":")
         parts = module.split(".")
-        # The all-dots spelling does not say where the module ends, so every place is tried.
+        # Unlike `a.b:c`, `a.b.c` does not say where the module's name ends, so each dot is tried.
         self.splits = (
             [(module, qualname)]
             if colon
@@ -133,6 +135,7 @@ class Target:
     def _search_definitions(
         self, search: Search, module: object, pattern: str, only: list[str] | None
     ) -> None:
+        """Matches a pattern against what the module defines, leaving out what it only imports."""
         names = namespace_of(module)
         home = _home(names.get("__name__"))
         class_pattern, _, member = pattern.rpartition(".")
@@ -183,20 +186,20 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _wildcard_takes(name: str, qualname: str, pattern: str) -> bool:
-    # Special methods run everywhere, also in the midst of patching; they must be asked for.
+    # Special methods run everywhere, even while we patch, so only a pattern like `__*` takes them.
     special = name.startswith("__") and name.endswith("__")
     asked = pattern.rpartition(".")[2].startswith("__")
     return (asked or not special) and _matches(qualname, pattern)
 
 
 def _suits_a_wildcard(value: Any) -> bool:
-    """A function that looks at its caller's frame would find the wrapper's."""
+    """Wildcards skip a function that looks at its caller's frame: it would find the wrapper's."""
     names = value.__code__.co_names if type(value) is FunctionType else ()
     return is_function(value) and not {"_getframe", "currentframe"}.intersection(names)
 
 
 def _is_borrowed(function: Any, cls: type) -> bool:
-    """As in `encode = staticmethod(json.dumps)`."""
+    """Whether a method is another module's function, as in `encode = staticmethod(json.dumps)`."""
     module = sys.modules.get(function.__module__)
     is_foreign = _home(function.__module__) != _home(cls.__module__)
     return is_foreign and namespace_of(module).get(function.__name__) is function
@@ -229,6 +232,7 @@ def _behind_remote(value: object) -> object:
 
 
 def _held_function(holder: object, qualname: str) -> Found | None:
+    """The user's function inside a `@ray.remote` task, if `holder` is one."""
     name = remote.task_function(holder)
     return Found(holder, name, namespace_of(holder)[name], qualname) if name else None
 
@@ -242,8 +246,8 @@ def _member(owner: Any, name: str, prefix: str, suffix: bool = True) -> list[Fou
     definer = defining_class(cls, name)
     assert definer is not None
     if can_patch(definer) and (definer is owner or type(value) is not staticmethod):
-        # Patched where it is defined: a copy in the heir would change the method resolution order
-        # and look like an override, and a patched instance would not pickle.
+        # Patched where it is defined: a copy in the subclass would look like an override and
+        # change which method is found, and a patched instance would not pickle.
         return [Found(definer, name, value, qualname, None if definer is owner else owner)]
     if can_patch(cls):
         return [Found(cls, name, value, qualname)]

@@ -23,9 +23,10 @@ SITE, ORIGINAL = "_autonvtx_site", "_autonvtx_original"
 _GLOBAL_SITE = "__autonvtx_site_"
 _numbers = itertools.count()
 
-# `@` keeps these names apart from the target's parameters. The target's globals may shadow any
-# builtin, so none is used. `compiling` is asked first: dynamo must never read the gate, or opening
-# a window would recompile. `(@f := x.f)()` is quicker than `x.f()` where f is a slot.
+# The bodies of wrappers. `@` becomes `_autonvtx_`, so that no name clashes with a parameter.
+# The target's globals may shadow any builtin, so none is used by its bare name.
+# `compiling` is asked first: dynamo must never read the gate, or opening a window would recompile.
+# `(@f := x.f)()` is quicker than `x.f()` where f is a slot.
 _TIMED = """
 if (@f := @site.compiling)() or (@probe := @site.probe) is None:
     return {call}
@@ -43,11 +44,13 @@ else:
     @f(@token, @result)
 return @result
 """
+# For `kind: context` and `kind: factory`: `site.adopt` gets the result, and may replace it.
 _ADOPTING = """
 if @site.compiling() or @site.adopt is None:
     return {call}
 return @site.adopt({call}, {arguments})
 """
+# For a decorator that returns a coroutine or generator: `site.adopt` makes the call itself.
 _DELEGATING = """
 if @site.compiling() or @site.adopt is None:
     return {call}
@@ -58,8 +61,8 @@ if @site.compiling() or @site.adopt is None:
     return (yield from {call})
 return (yield from @site.adopt({call}, {arguments}))
 """
-# There is no `yield from` for these. Only the outer generator may be known to the event loop,
-# which would otherwise close both at once.
+# Async generators have no `yield from`, so this spells it out. The hooks are swapped to hide the
+# inner generator from the event loop, which would otherwise close it and the wrapper at once.
 _ASYNC_GENERATOR = """
 import builtins as @builtins, sys as @sys
 @inner = {call}
@@ -90,7 +93,7 @@ _BODIES = {
 
 
 def shape_of(function: object) -> str:
-    """How a call of `function` spends its time."""
+    """When `function` does its work: in the call ("plain"), or later, as a generator does."""
     flags = function.__code__.co_flags if type(function) is FunctionType else 0
     if flags & inspect.CO_ASYNC_GENERATOR:
         return "async generator"
@@ -117,7 +120,7 @@ def wrap_function(original: Any, site: object, shape: str) -> FunctionType:
 
 
 def wrap_in_place(function: FunctionType, site: Any) -> None:
-    """`function` becomes its own wrapper, and `site.function` what it was."""
+    """Gives `function` a wrapper's code. A copy of the original goes to `site.function`."""
     code, name = _code_for(function.__code__, site.shape, True), f"{_GLOBAL_SITE}{next(_numbers)}__"
     names = tuple(name if each == _GLOBAL_SITE else each for each in code.co_names)
     site.function = _like(function, function.__code__, function.__closure__)
@@ -148,7 +151,10 @@ def _global_site_name(function: FunctionType) -> str:
 
 
 def _model_of_cached(cached: Any) -> FunctionType:
-    """A proxy would do, but dynamo sees through only the real cache."""
+    """A function whose name and source location stand for an `lru_cache`, which has no code.
+
+    A wrapt proxy would be simpler, but dynamo cannot trace a cache through one.
+    """
 
     def model(*args: Any, **kwargs: Any) -> None: ...
 
@@ -205,6 +211,7 @@ def _parameters(code: CodeType) -> tuple[str, str, str]:
 def _template(
     shape: str, declared: str, passed: str, arguments: str, free: tuple[str, ...], in_place: bool
 ) -> CodeType:
+    """Compiles a wrapper's body, nested in a function so that its state is in closure cells."""
     body = _BODIES.get(shape, _ADOPTING)
     if in_place:
         body = f"@site = {_GLOBAL_SITE}\n@original = @site.function{body}"

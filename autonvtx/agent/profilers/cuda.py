@@ -1,4 +1,4 @@
-"""The CUDA boundary. Nothing here initialises CUDA, or a GPU, that the job has not."""
+"""All calls to CUDA, through torch or the driver. None initialises a GPU that the job has not."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def is_in_use() -> bool:
 
 
 def may_come() -> bool:
-    """Whether the job could still begin to use CUDA, as far as shows."""
+    """Whether the job may use CUDA later: torch is built for it, or the driver is loaded."""
     built_for = getattr(sys.modules.get("torch.version"), "cuda", None)
     return bool(built_for or _loaded_driver())
 
@@ -56,19 +56,23 @@ def _torch_cuda() -> Any:
 
 
 def _devices(cuda: Any) -> list[int] | None:
-    """Those that the job uses. A script that never calls `set_device` leaves GPU 0 current."""
+    """The GPUs on which the job has a context, or None if this torch cannot say.
+
+    The current device will not do: it stays 0 in a script that uses `cuda:1` without `set_device`.
+    """
     has_context = getattr(sys.modules.get("torch._C"), "_cuda_hasPrimaryContext", None)
     return list(filter(has_context, range(cuda.device_count()))) if has_context else None
 
 
 def _on_own_device(cuda: Any, devices: list[int] | None) -> Any:
+    """Makes a GPU of the job's current, as a CUDA call on another would create a context there."""
     if not devices or cuda.current_device() in devices:
         return contextlib.nullcontext()
     return cuda.device(devices[0])
 
 
 def _is_recording_graph(cuda: Any, devices: list[int]) -> bool:
-    """A synchronise would spoil the job's CUDA graph."""
+    """Whether the job is capturing a CUDA graph, which a synchronise would invalidate."""
     with _on_own_device(cuda, devices):
         return bool(cuda.is_current_stream_capturing())
 

@@ -24,7 +24,7 @@ class Peer:
     """A selected process that counts steps."""
 
     pid: int
-    seen_ns: int
+    seen_ns: int  # when it was alive, to tell it from a later process with the same pid
     rank: int | None = None
     inside: list[str] = field(default_factory=list)  # what it is capturing now
     done: list[str] = field(default_factory=list)  # windows that it has left or will not enter
@@ -36,16 +36,16 @@ class Peer:
 
 @dataclass
 class Collection:
-    """One trigger's state in nsys."""
+    """The latest capture that one trigger has started in nsys."""
 
     number: int = 0  # of the latest capture, from 1
     running: bool = False
-    holder: int = 0  # the pid that is to stop it, or that has
-    began_with: list[str] = field(default_factory=list)
+    holder: int = 0  # the pid that is to stop it; after the stop, the one to start the next
+    began_with: list[str] = field(default_factory=list)  # the `Capture.keys` of its start
 
 
 class SessionState:
-    """Every method raises OSError."""
+    """One file for each `Peer` and each `Collection`, and a lock. Any method may raise OSError."""
 
     def __init__(self, session: str) -> None:
         self._session = session

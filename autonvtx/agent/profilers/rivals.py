@@ -14,6 +14,7 @@ from autonvtx.agent.probes.sites import Gate
 COMPETING = (
     "torch.profiler ran under nsys; the two compete for CUPTI, so either may lack its kernels"
 )
+# The functions of `torch.autograd.profiler` through which its profilers start.
 _ENTRANCES = ("_prepare_profiler", "_enable_profiler")
 
 
@@ -22,7 +23,7 @@ def _backend() -> Any:
 
 
 def note_competition(gate: Gate, journal: Journal, *step: object) -> None:
-    """A step listener, for a process under nsys."""
+    """Warns if the job runs torch.profiler in a window under nsys. Called at each step."""
     if gate.emitting and _is_recording():
         journal.note("rival", COMPETING)
 
@@ -35,7 +36,7 @@ def _is_recording() -> bool:
 
 
 def is_taken() -> bool:
-    """Whether any profiler is on, or is warming up, which only its own object shows."""
+    """Whether a torch profiler is on. One that is warming up sets no flag, so gc must find it."""
     backend = _backend()
     if getattr(backend, "_is_profiler_enabled", False):
         return True

@@ -7,6 +7,7 @@ nsys has one capture for all its processes, and obeys any of them. As measured o
 - After a capture, only the process that stopped it, or a new one, can start the next.
 
 So one process starts a capture, holds it until the last has finished, and starts the next one too.
+That process is the *holder*. The processes agree on it through the files of `peers`.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from autonvtx.agent.profilers.profiler import Capture
 from autonvtx.agent.profilers.triggers import Trigger, Triggers
 from autonvtx.nsys.environment import OUTPUT_VARIABLE
 
-# How long a process stands still for another. After that it goes on and looks again at each step.
+# How long a process blocks the job for another. After that it goes on, and checks at each step.
 _PAUSE_SECONDS = 10.0
 # How long a capture stays open for a rank that has not reached the window, and for one inside it.
 _DUE_SECONDS = 120.0
@@ -42,7 +43,7 @@ _FILES_GONE = (
 
 
 def _while_nsys_lasts(method: Callable[..., None]) -> Callable[..., None]:
-    """nsys removes the session's files when it ends, which may be before the job does."""
+    """Catches OSError: nsys removes our shared files when it ends, which may be before the job."""
 
     @functools.wraps(method)
     def guarded(self: SharedTriggers, *args: Any) -> None:
@@ -62,12 +63,12 @@ class SharedTriggers(Triggers):
         super().__init__(triggers, journal)
         self._state = state
         self._me = Peer(os.getpid(), time.time_ns())
-        self._held: list[Trigger] = []
-        # Captures that this process has left and that still run, by trigger.
+        self._held: list[Trigger] = []  # those that this process has started and is to stop
+        # By trigger, the number of a capture that this process joined and has not seen stopped.
         self._unfinished: dict[Trigger, int] = {}
-        self._left = Capture()
+        self._left = Capture()  # the one that this process left last
         self._left_at = 0.0
-        self._expected: set[int] = set()
+        self._expected: set[int] = set()  # ranks to wait for, even if they are still loading
 
     @_while_nsys_lasts
     def enrol(self, rank: int | None, done: Sequence[str]) -> None:
@@ -94,6 +95,7 @@ class SharedTriggers(Triggers):
         self._capture, self._joined = None, []
         self._left, self._left_at = capture, time.monotonic()
         self._me.inside = []
+        # A title means one call under `--discrete`, whose window goes on.
         if capture.title is None:
             self._me.done += capture.windows
         self._state.publish(self._me)
@@ -105,7 +107,8 @@ class SharedTriggers(Triggers):
 
     @_while_nsys_lasts
     def retire(self) -> None:
-        # Only a process that is ending can leave a capture to another: its own trigger stays stuck.
+        # A holder that leaves the stop to another process never ends its own trigger, and so could
+        # not give it again. Only a process that is exiting can afford that.
         is_ending = not main_thread().is_alive()
         if self._held and not is_ending:
             self._pause_until(lambda: not any(peer.inside for peer in self._others()))
@@ -114,6 +117,7 @@ class SharedTriggers(Triggers):
         self._state.publish(self._me)
 
     def _join(self, trigger: Trigger, capture: Capture) -> None:
+        """Joins the trigger's capture, and starts it if no other process has."""
         with self._state.locked(_LOCK_SECONDS) as held:
             if not held:
                 self._give_up_on("nsys to start or stop for another process")
@@ -138,6 +142,7 @@ class SharedTriggers(Triggers):
         )
 
     def _start_out_of_turn(self, trigger: Trigger) -> bool:
+        """Starts a capture though another process stopped the last. Returns whether it worked."""
         began = time.monotonic()
         try:
             (trigger.start_from_new_process or trigger.start)()
@@ -154,7 +159,10 @@ class SharedTriggers(Triggers):
         return False
 
     def _hold_if_free(self, trigger: Trigger, collection: Collection) -> None:
-        """A start during a capture does nothing, but lets this process give the stop."""
+        """Becomes the holder, unless a live process is.
+
+        It gives the start even during a capture: nsys ignores that, but then obeys our stop.
+        """
         holder = self._state.peers().get(collection.holder)
         if trigger not in self._held and not (holder and holder.is_present()):
             collection.holder = self._me.pid
@@ -181,6 +189,7 @@ class SharedTriggers(Triggers):
                 del self._unfinished[trigger]
 
     def _is_needed(self) -> bool:
+        """Whether to keep the capture running for another process, within the time limits."""
         waited = time.monotonic() - self._left_at
         if any(peer.inside for peer in self._others()):
             if waited < _INSIDE_SECONDS:
@@ -203,6 +212,7 @@ class SharedTriggers(Triggers):
         return bool(unknown and unknown & self._state.started_ranks())
 
     def _may_enter(self, capture: Capture) -> bool:
+        """False until the last capture has stopped and its holder, if due here, starts the next."""
         self._settle(0)
         coming = {p.pid for p in self._others() if not set(capture.keys) <= set(p.done)}
         for trigger in self._triggers:

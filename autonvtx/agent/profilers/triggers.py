@@ -10,10 +10,13 @@ from autonvtx.agent.profilers.profiler import Capture
 
 
 class Trigger(NamedTuple):
+    """One way to start and stop nsys: `cudaProfilerStart`, or an NVTX range."""
+
     name: str  # as nsys's --capture-range spells it
     is_ready: Callable[[], bool]
     start: Callable[[], None]
     stop: Callable[[], None]
+    # After a capture, nsys obeys only the process that stopped it, or a new one.
     start_from_new_process: Callable[[], None] | None = None
 
 
@@ -54,5 +57,5 @@ class Triggers:
     def _fire(self, action: Callable[[], None]) -> None:
         try:
             action()
-        except Exception as error:  # The other trigger may be the one that counts.
+        except Exception as error:  # Go on: nsys may be listening for the other trigger.
             self._journal.note("trigger", f"the profiler may have missed a window: {error}", True)

@@ -36,6 +36,7 @@ class ProbeMaker:
         self._nestings: dict[object, probes.Nesting] = {}
 
     def step_probes(self, site: Site) -> list[Probe]:
+        """The probes of the site's marks. Also records the call, except for a pack's rules."""
         made = []
         for index, binding in site.selected():
             if not self._selectors[index].pack or index >= len(self._plan.rules):
@@ -45,13 +46,17 @@ class ProbeMaker:
         return [probe for probe in made if probe]
 
     def range_probe(self, site: Site) -> Probe | None:
-        """The user's rules come before the packs', and later ones before earlier ones."""
+        """Each call gets the range of the first rule that applies to it.
+
+        The user's rules come before the packs', and later ones before earlier ones.
+        """
         rules = [(index, b) for index, b in site.selected() if index < len(self._plan.rules)]
         rules.sort(key=lambda rule: (not self._selectors[rule[0]].pack, rule[0]), reverse=True)
         choices: list[tuple[Condition | None, Probe | None]] = []
         for index, binding in rules:
             applies = self._condition(site, index, binding)
             if self._selectors[index].outermost and applies is None:
+                # Calls that the rules above take still count as this rule's outermost call.
                 choices = [(c, probes.holding(p, self._nesting(index))) for c, p in choices]
             choices.append((applies, self._rule_probe(site, index, binding)))
             if applies is None:
@@ -90,7 +95,7 @@ class ProbeMaker:
         return probe
 
     def _reporting_use(self, probe: Probe, index: int) -> Probe:
-        """A rule with a condition has not fired merely because its function was called."""
+        """Records a conditional rule as fired only once a call has met its condition."""
 
         def enter(args: probes.Args, kwargs: probes.Kwargs) -> probes.Entered:
             self._journal.event_once("fired", selector=index)

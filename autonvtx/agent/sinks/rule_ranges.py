@@ -13,10 +13,11 @@ from autonvtx.common.messages import printable
 from autonvtx.plan import Rule
 from autonvtx.plan.expressions import parse_template
 
-# A profiler keeps every distinct name for good.
+# A profiler never frees a name, so a rule that makes names from arguments gets only so many.
 MOST_NAMES = 256
 LONGEST_NAME = 200
 
+# The sink's `end` function and its token, or None if the range could not begin.
 Token = tuple[Callable[[Any], object], Any] | None
 
 
@@ -29,6 +30,7 @@ def range_probe(
     name = "".join(text) if fixed else qualname
     label = Label(rule.domain, rule.category, name, rule.color, overlaps)
     if fixed and rule.payload is None:
+        # Nothing depends on the arguments, so the wrapper calls the sink directly.
         return Probe(*prepare(label))
     parts = [p if isinstance(p, str) else arguments.reader(p, function) for p in pieces]
     payload = arguments.reader(rule.payload, function) if rule.payload else None
@@ -94,7 +96,7 @@ class VaryingRange:
         return self._prepared.setdefault((name, type(payload)), calls)
 
     def _complain(self, part: str, what: str) -> None:
-        # A pack's optional detail is nothing that a user could fix.
+        # Only once, and only for the user's own rules: the user cannot fix a pack's.
         if part not in self._complained and not self._selector.pack:
             self._complained.add(part)
             self._journal.note("label", f"{self._selector.origin}: the {part} {what}")

@@ -21,6 +21,8 @@ Call = tuple[Args, Kwargs, Reading]
 
 
 class MarkProbe:
+    """Reads the framework's counter, and does the mark's `on_call` and `on_return` actions."""
+
     def __init__(
         self,
         source: StepSource,
@@ -35,13 +37,14 @@ class MarkProbe:
         self._paths = mark.finished, mark.number, mark.stride
         self._has_counter = any(self._paths)
         self._readers = [path and arguments.reader(path, function) for path in self._paths]
+        # Whether the counter is kept in an object, as `self.global_step` is. A job may have two.
         self._has_owner = bool(mark.finished and parse_path(mark.finished).lookups)
         # Whether one call is one step, as with a user's `step:` rule.
         self._whole_step = (mark.on_call, mark.on_return) == ("begin", "end") and not mark.finished
         self._one_call = threading.Lock()
-        # How far a call moves `number`. A step has the number that shows when it is done, but must
-        # be named as it begins. So we expect each call to add what the last one did, and the first
-        # to add 1 if the function's code assigns the number.
+        # How much a call adds to `number`, as by `self.step += 1`. A step's number is the value
+        # after the call, but it is needed before. So we expect each call to add what the last one
+        # did, and the first to add 1 if the function's code assigns the number.
         self._drift = int(bool(mark.number) and _assigns(function, str(mark.number)))
 
     def probe(self) -> Probe:
@@ -87,6 +90,7 @@ class MarkProbe:
             if action == "begin":
                 counter.begin(reading)
             elif action == "next":
+                # `number` is that of the step that ends, so the next must not begin under it.
                 following = reading if reading.number is None else reading._replace(number=None)
                 counter.end_and_begin(reading, following)
             elif action == "end":
@@ -104,7 +108,10 @@ class MarkProbe:
             self._journal.error("counting steps", error)
 
     def _later(self, reading: Reading, args: Args, kwargs: Kwargs) -> Callable[[], Reading]:
-        """Reads the counter again when the step begins, without keeping the job's objects alive."""
+        """For `arm`: a function that reads the counter when the step does begin.
+
+        It holds the call's first argument weakly, so as not to keep the job's objects alive.
+        """
         try:
             owner = weakref.ref(args[0])
         except (TypeError, IndexError):

@@ -28,7 +28,8 @@ OPEN = -1
 
 _RANK = Label(OWN_DOMAIN, None, "rank", "int")
 _ROLE_PREFIX = "role "
-_FOLDED = re.compile(r"([^/:]+)(?:/(.+?))?: (.*)", re.DOTALL)
+# `domain/category: name`, as written by sinks whose library takes only a message.
+_PREFIXED_NAME = re.compile(r"([^/:]+)(?:/(.+?))?: (.*)", re.DOTALL)
 _NUMBERED = re.compile(r"(step|unfinished step|rank) (-?\d{1,18})")
 _COLLECTIVE = re.compile(r"nccl|rccl|nvshmem|deep_ep", re.IGNORECASE)
 
@@ -55,7 +56,7 @@ def kernel_kind(name: str) -> int:
 
 def join_captures(captures: list[Capture], ours: bool) -> Process:
     """One process from its captures. `ours`: autonvtx is known to have run in it."""
-    labels, ranges = _unfold(captures, ours)
+    labels, ranges = _parse_labels(captures, ours)
     gpu = np.concatenate([capture.gpu for capture in captures])
     activity = Activity(labels, ranges, gpu[np.argsort(gpu["start"], kind="stable")])
 
@@ -75,7 +76,7 @@ def _is_role(label: Label) -> bool:
     return label.domain == OWN_DOMAIN and label.name.startswith(_ROLE_PREFIX)
 
 
-def _unfold(captures: list[Capture], ours: bool) -> tuple[list[Label], Array]:
+def _parse_labels(captures: list[Capture], ours: bool) -> tuple[list[Label], Array]:
     """All the ranges, with domains, categories and numbers taken back out of their names."""
     known = {(UNFINISHED, UNFINISHED.payload, UNFINISHED.overlaps): 0}
     parts = []
@@ -83,10 +84,10 @@ def _unfold(captures: list[Capture], ours: bool) -> tuple[list[Label], Array]:
         ranges = capture.ranges.copy()
         used, which = np.unique(ranges["label"], return_inverse=True)
         raw = [capture.labels[index] for index in used.tolist()]
-        folded = ours or any(label.name.startswith(f"{OWN_DOMAIN}: ") for label in raw)
+        has_prefixes = ours or any(label.name.startswith(f"{OWN_DOMAIN}: ") for label in raw)
         ids, numbers, numbered = (np.zeros(len(raw), kind) for kind in (int, np.int64, bool))
         for at, raw_label in enumerate(raw):
-            label, number = _unfold_label(raw_label, folded)
+            label, number = _parse_label(raw_label, has_prefixes)
             ids[at] = known.setdefault((label, label.payload, label.overlaps), len(known))
             numbers[at], numbered[at] = number or 0, number is not None
         ranges["label"] = ids[which]
@@ -95,9 +96,9 @@ def _unfold(captures: list[Capture], ours: bool) -> tuple[list[Label], Array]:
     return [label for label, _, _ in known], np.concatenate(parts)
 
 
-def _unfold_label(label: Label, folded: bool) -> tuple[Label, int | None]:
-    match = None if label.domain else _FOLDED.fullmatch(label.name)
-    if match and (folded or match[2] in PHASES):
+def _parse_label(label: Label, has_prefixes: bool) -> tuple[Label, int | None]:
+    match = None if label.domain else _PREFIXED_NAME.fullmatch(label.name)
+    if match and (has_prefixes or match[2] in PHASES):
         label = replace(label, domain=match[1], category=match[2], name=match[3])
     if label.domain != OWN_DOMAIN:
         return label, None

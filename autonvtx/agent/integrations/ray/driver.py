@@ -42,6 +42,7 @@ class Driver:
             self._thread.start()
 
     def leave(self) -> None:
+        """Before Ray shuts down: stops the workers' captures, fetches files and notes losses."""
         import ray
         from ray._private import state
 
@@ -61,7 +62,10 @@ class Driver:
         self._store.remove("", and_under=True)
 
     def _fetch_news(self) -> None:
-        """A job may run for days after its window, and a node may be gone by then."""
+        """Fetches from a node as soon as a window closes there, as it may be gone by the end.
+
+        A node whose nsys is still writing a report is asked again, at growing intervals.
+        """
         retry = waited = 0.0
         try:
             while not self._stopped.wait(_LOOK_SECONDS):
@@ -80,7 +84,7 @@ class Driver:
             self._journal.note("ray", f"workers' files were only fetched at the end: {error!r}")
 
     def _fetch_all(self, nodes: Mapping[str, Any], actors: list[Actor]) -> set[str]:
-        """Returns the nodes that a note has spoken of."""
+        """The last fetch. Returns the nodes noted as lost or lacking our release of autonvtx."""
         spooling = set(self._store.under(keys.NODE))
         failures = {node: "it has died" for node in spooling if not _is_alive(nodes.get(node))}
         exchanges = {
@@ -97,11 +101,12 @@ class Driver:
             where = f"they are in {self._spool} there"
             self._journal.note("fetch", f"{text} ({failures[node]}); {where}", failure=True)
         self._journal.event("elsewhere", folder=self._spool, state="fetched")
-        if not lost:  # Only now, as two nodes may be one host.
+        if not lost:  # Only after all fetches, as two nodes on one host share the folder.
             run_exchanges({node: self._clean() for node in spooling}, _PATIENCE_SECONDS)
         return lacking | lost
 
     def _probe(self, node: Mapping[str, Any], ran_actors: bool, lacking: set[str]) -> Exchange:
+        """Asks a node that wrote no files whether it has this release of autonvtx."""
         release = yield ("probe",)
         if release != __version__:
             lacking.add(node["NodeID"])
@@ -114,6 +119,7 @@ class Driver:
         yield "remove", self._spool
 
     def _note_holds(self, holds: Mapping[str, Any]) -> None:
+        """A hold that is still in the store is a worker that never closed its window."""
         # Ray ends idle task workers as it likes, and without windows there is no capture to cut.
         if self._journal.plan.settings.windows is not None:
             for hold in (hold for hold in holds.values() if hold["actor"]):

@@ -34,7 +34,7 @@ def worker_variables(plan: Plan, spool: str) -> dict[str, str]:
     if plan.settings.tool == "nsys":
         wanted[NSYS] = find_nsys() or ""
         extra = os.environ.get(EXTRA_OPTIONS_VARIABLE, "[]")
-        # Ray would expand variables in it. To JSON, this is the same character.
+        # Ray would expand `$NAME` in the value, so `$` is written as its JSON escape.
         wanted[EXTRA_OPTIONS_VARIABLE] = extra.replace("$", r"\u0024")
     return wanted
 
@@ -47,7 +47,10 @@ def with_variables(runtime_env: Any, wanted: Mapping[str, str]) -> Any:
 
 
 def with_stub(runtime_env: Any, inherited: str | None = None) -> Any:
-    """Where autonvtx is not installed, only PYTHONPATH brings it, and an actor's replaces ours."""
+    """Adds our stub to a runtime_env's own PYTHONPATH, which would replace the one that has it.
+
+    That matters only where no `autonvtx.pth` is installed to start the agent.
+    """
     path = ((runtime_env or {}).get("env_vars") or {}).get("PYTHONPATH", inherited)
     stub = locations.stub_folder()
     if path is None or _is_installed() or stub in path.split(os.pathsep):

@@ -16,7 +16,7 @@ Token = tuple[bool, Any]  # whether the follower is to be told of the end, and t
 
 
 class Callee:
-    """One task or method. `rules` holds the pack's rule for all of them."""
+    """One task or actor method. `rules` has the Ray pack's rule, which gives each a range."""
 
     def __init__(
         self,

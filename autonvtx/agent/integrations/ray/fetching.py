@@ -23,7 +23,7 @@ _SETTLED_SECONDS = 2.0  # A younger report may still be growing.
 _QUIET_SECONDS = 10.0
 _EXPORT_SECONDS = 1800.0
 
-Listing = Mapping[str, tuple[int, float]]
+Listing = Mapping[str, tuple[int, float]]  # by file name: its size, and its age in seconds
 
 
 class Fetcher:
@@ -38,6 +38,10 @@ class Fetcher:
         self.owing: set[str] = set()  # nodes whose nsys has yet to write a report
 
     def exchange(self, node: str, is_last: bool) -> Exchange:
+        """Copies one node's files. Each `yield` calls a function of `node_tasks` on that node.
+
+        With `is_last` it first has every nsys there end, and notes any report that is missing.
+        """
         began = time.monotonic()
         while is_last and not (yield "finish", self._spool, _QUIET_SECONDS):
             if time.monotonic() - began > _EXPORT_SECONDS:
@@ -51,6 +55,7 @@ class Fetcher:
 
         reports = {name: self._home / name for name in listing if _is_in(layout.REPORTS, name)}
         logs = [read_process(p) for p in records.values() if p.suffix == layout.EVENTS_SUFFIX]
+        # The workers that lack a report. `_name` also changes the destinations in `reports`.
         short = [log for log in logs if log.latest("nsys") and not self._name(log, reports)]
         due = {
             name: path
@@ -83,7 +88,7 @@ class Fetcher:
     def _copy(
         self, node: str, wanted: Mapping[str, Path], listing: Listing
     ) -> Generator[tuple[Any, ...], Any, None]:
-        """Each file appears whole, as `autonvtx report` may be reading the folder."""
+        """Writes drafts and renames them, as `autonvtx report` may be reading the folder."""
         drafts = {
             name: self._home / layout.CONTROL / f"{node[:8]}-{at}" for at, name in enumerate(wanted)
         }
@@ -110,7 +115,7 @@ def _is_in(folder: str, name: str) -> bool:
 
 
 def _batches(sizes: Mapping[str, int]) -> Iterator[list[tuple[str, int, int]]]:
-    """Lists of name, offset and size."""
+    """Splits files into reads of name, offset and size, at most `_BATCH_BYTES` in a list."""
     batch, room = list[tuple[str, int, int]](), _BATCH_BYTES
     for name, whole in sizes.items():
         for offset in range(0, whole or 1, _BATCH_BYTES):
@@ -125,6 +130,7 @@ def _batches(sizes: Mapping[str, int]) -> Iterator[list[tuple[str, int, int]]]:
 
 
 def _expected_captures(log: ProcessLog, whole_run: bool) -> dict[int, Contents]:
+    """The reports that a worker's nsys should have written, by their numbers."""
     nsys = log.latest("nsys")
     if whole_run or nsys["trigger"] == "none":
         return {1: Contents()} if log.all("fired") or log.all("source") else {}

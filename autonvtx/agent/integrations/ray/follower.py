@@ -1,8 +1,9 @@
 """The side of a worker that goes by its caller's steps and windows.
 
-A step begins with the first call that bears its context. It ends with the first call that does not,
-or else once the worker is idle and its leader has ended the step. So calls that were still queued
-when the leader went on are counted in the step that made them.
+The leader is the process that counts the steps. Here a step begins with the first call that carries
+its `StepContext`, and ends when a call brings a later one. It also ends once the leader has ended
+it and this worker is idle or gets a call with no context. So calls that were still queued when the
+leader went on are counted in the step that made them.
 """
 
 from __future__ import annotations
@@ -35,24 +36,25 @@ class Follower:
         self._last: StepContext | None = None
         self._in_step = False
         self._is_open = False  # in a step, or between two steps of a window
-        self._arrived: list[tuple[int, str]] = []  # see `expect`
+        self._arrived: list[tuple[int, str]] = []  # thread and context of calls about to begin
         self._running = 0
         # Only the thread that switched `--shapes` on can switch it off, in one of its next calls.
         self._poll_is_due = False
         self._step_began = self._last_call = 0.0
-        self._hold: str | None = None
+        self._hold: str | None = None  # our key in the store, by which the leader waits for us
         self._hold_state = ""
         self._watcher: threading.Thread | None = None
         self._stopped = threading.Event()
 
     def expect(self, context: str) -> None:
-        """A call with a context will begin next: on this thread, or an async actor's own."""
+        """Keeps a call's context until the call begins: on this thread, or an async actor's."""
         with self._lock:
             self._arrived.append((threading.get_ident(), context))
 
     def call_begins(self, name: str | None, is_blind: bool) -> bool:
-        """Returns whether `call_ends` is due. A blind call is one that could not bear a context.
+        """Returns whether the caller must call `call_ends` afterwards.
 
+        `is_blind`: the call had no argument to carry a context, so the store is asked for the step.
         `name` is None for Ray's own methods, which may run on a stack too small for a profiler.
         """
         if not (self._arrived or self._is_open or is_blind or self._poll_is_due):
@@ -93,6 +95,7 @@ class Follower:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
+        """Locks, keeps errors from the job, and has our own `Leader` ignore the steps we copy."""
         with self._lock:
             outer, self._own.following = self._own.following, threading.get_ident()
             try:
@@ -104,13 +107,14 @@ class Follower:
                 self._own.following = outer
 
     def _give_up(self) -> None:
-        """Or a store that does not answer would hold up every call."""
+        """Stops following for good, or a store that does not answer would delay every call."""
         self._stopped.set()
         self._end_step(None, finished=False)
         self._is_open = False
         self._core.steps.leave_windows()
 
     def _follow_current(self) -> bool:
+        """Follows the step that a leader has put in the store. False if none is under way."""
         if self._stopped.is_set() or not self._core.is_selected:
             return False
         (text,) = self._store.get(keys.CURRENT)
@@ -142,6 +146,7 @@ class Follower:
             self._watcher.start()
 
     def _is_news(self, context: StepContext) -> bool:
+        """Whether this context should begin a step here."""
         last = self._last
         if self._stopped.is_set() or context.job != self._store.job:
             return False
@@ -149,15 +154,17 @@ class Follower:
             return True
         if context.leader != last.leader:  # as when all the ranks of a training call one actor
             return context.number > last.number
-        # A call that waited for its arguments may come late. But a worker that is still in an old
-        # step must not keep reopening it here.
+        # A call that waited for its arguments may come after its step has ended, and reopens it.
+        # A call from another worker does not: that worker may just be lagging in the old step.
         return context.serial > last.serial or not (self._in_step or context.forwarded)
 
     def _counts_for_itself(self, context: StepContext) -> bool:
+        """Whether this worker has steps of its own, of at least the leader's priority."""
         source = self._core.steps.source
         return self._own.has_steps and source is not None and source.priority >= context.priority
 
     def _watch(self) -> None:
+        """Polls the store on a thread, because no call may come after a step's last one."""
         while not self._stopped.wait(self._pause()):
             with self._guarded():
                 if self._is_open:
@@ -177,7 +184,7 @@ class Follower:
         return min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
     def _look(self, is_idle: bool) -> None:
-        """Ends whatever the leader has ended."""
+        """Asks the store if the leader has ended our step or window. If idle, ends it here too."""
         last = self._last
         assert last is not None
         if self._counts_for_itself(last):
@@ -212,6 +219,7 @@ class Follower:
                 self._core.steps.abandon()
 
     def _close(self) -> None:
+        """Leaves the window, which stops the profilers, and lets the leader go on."""
         self._is_open = False
         self._core.steps.leave_windows()
         self._poll_is_due = self._core.plan.settings.shapes and self._hold is not None
@@ -230,5 +238,6 @@ class Follower:
 
 
 def _continues(last: StepContext, context: StepContext) -> bool:
+    """Whether the new step belongs in the same capture as the last one."""
     same_windows = last.windows == context.windows or bool(set(last.windows) & set(context.windows))
     return same_windows and (last.leader == context.leader or bool(context.windows))

@@ -1,4 +1,4 @@
-"""Where autonvtx takes hold of Ray. These are private interfaces, so their shape is checked."""
+"""The functions of Ray that we intercept. They are private, so their signatures are checked."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from autonvtx.agent.integrations.ray.execution import TRACE_ARGUMENT
 from autonvtx.agent.interface import Args, Core, Kwargs
 
 _OLDEST, _TOO_NEW = (2, 40), (3, 0)
-# Each hook, what it takes the place of in `ray`, and how that one's parameters must begin.
+# For each method of `Hooks`: the function in `ray` that it intercepts, and its first parameters.
 _PLACES = {
     "connect": ("_private.worker.connect", "node session_name mode"),
     "shutdown": ("_private.worker.shutdown", ""),
@@ -96,6 +96,7 @@ class Hooks:
         if core.is_closed or mode not in (ray.SCRIPT_MODE, ray.WORKER_MODE):
             return original(*args, **kwargs)
         spool = None
+        # A driver that joins a running cluster, whose workers will not inherit our environment.
         if mode == ray.SCRIPT_MODE and not args[0].head:
             spool = self._attempt(self._send_plan, args[0], kwargs)
         result = original(*args, **kwargs)
@@ -103,7 +104,7 @@ class Hooks:
             self._connection = self._attempt(DriverConnection, core, self._worker, spool)
         else:
             self._connection = self._attempt(WorkerConnection, core, self._worker, self._rules)
-        # Again, so that it runs before the exit handler that disconnects Ray.
+        # Exit handlers run in reverse, so register ours anew to run before Ray's disconnects.
         atexit.unregister(self._disconnect)
         atexit.register(self._disconnect)
         return result
@@ -138,6 +139,7 @@ class Hooks:
         return self.call_task(original, args, kwargs)
 
     def call_task(self, original: Original, args: Args, kwargs: Kwargs) -> Any:
+        """Leaves the step's context for `flatten`, which Ray calls next on this thread."""
         connection = self._connection
         if connection and (context := connection.leader.outgoing):
             connection.leader.call_leaves(context, bool(kwargs.get("args") or kwargs.get("kwargs")))
@@ -155,6 +157,7 @@ class Hooks:
         return flat
 
     def recover(self, original: Original, args: Args, kwargs: Kwargs) -> Any:
+        """On the worker: takes off the context that `flatten` attached in the caller."""
         connection = self._connection
         if (
             isinstance(connection, WorkerConnection)
@@ -165,13 +168,14 @@ class Hooks:
         return original(*args, **kwargs)
 
     def execution_info(self, original: Original, args: Args, kwargs: Kwargs) -> Any:
+        """Ray looks up the task or method to run here, and gets our wrapper of it."""
         record, connection = original(*args, **kwargs), self._connection
         if isinstance(connection, WorkerConnection) and not kwargs:
             return connection.record_for(record, args[2])
         return record
 
     def _send_plan(self, node: Any, kwargs: Kwargs) -> str | None:
-        """Returns the folder that the workers will write to, each on its own node."""
+        """Puts the plan in the job's runtime_env. Returns the workers' folder on their nodes."""
         spool = os.path.join(node.get_session_dir_path(), "autonvtx", os.urandom(6).hex())
         try:
             wanted = environment.worker_variables(self._core.plan, spool)
@@ -186,13 +190,13 @@ class Hooks:
 
     def _give_role(self, connection: Connection, actor_class: Any, options: Kwargs) -> None:
         cls = actor_class.__ray_metadata__.modified_class
-        if cls is None:  # in another language
+        if cls is None:  # a Java or C++ actor
             return
         if special := verl.role_of(cls):
             self._core.patches.set_attribute(cls, ROLE_ATTRIBUTE, special)
         if special == CONTROLLER and isinstance(connection, DriverConnection):
             self._core.assign_role("driver")
-        # A worker must decide on nsys before it learns what it is for.
+        # A worker starts its nsys before it learns its actor's class, so it is told the role.
         if self._starts_nsys and self._core.plan.settings.roles is not None:
             theirs = options.get("runtime_env") or self._ray.runtime_env.RuntimeEnv()
             role = {environment.ROLE: special or cls.__name__}
@@ -216,7 +220,7 @@ class Hooks:
 
 
 def _make_room(args: Args, kwargs: Kwargs) -> None:
-    """A context needs an argument. A call that has none gets Ray's own, at its default value."""
+    """A context travels on an argument, so a call with none gets Ray's tracing one, as None."""
     if len(args) == 2 and not (kwargs.get("args") or kwargs.get("kwargs")):
         handle, method = args
         parameters = handle._ray_method_signatures.get(method) or ()

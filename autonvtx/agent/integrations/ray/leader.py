@@ -13,19 +13,22 @@ from autonvtx.agent.interface import Core, Step
 
 
 class Leader:
-    """Listens to the steps. Outside windows it attaches nothing to calls, and tells no one."""
+    """Offers each step as `outgoing`, for `hooks` to attach to calls, and stores the step's end.
+
+    Outside windows it does neither. Every process has one, as any of them may call workers.
+    """
 
     def __init__(self, core: Core, store: Store, on_close: Callable[[], None]) -> None:
         self._core, self._store, self._on_close = core, store, on_close
         self._has_windows = core.plan.settings.windows is not None
         self._name = os.urandom(6).hex()
         self.outgoing: str | None = None  # the context for calls made now
-        self.has_steps = False  # of its own
-        self.following: int | None = None  # the thread that is passing on a caller's step
+        self.has_steps = False  # whether this process counts steps itself
+        self.following: int | None = None  # a thread on which `Follower` is copying a step
         self._context: StepContext | None = None
         self._serial = 0
         self._called = self._window_closed = self._has_failed = False
-        self._shown: str | None = None
+        self._shown: str | None = None  # the context that we have stored under CURRENT
         # Workers are told of an end before this process stops its profiler, and awaited after.
         self._stop = core.steps.listen(self.step_begins, self.step_ends, self._step_has_ended)
         if step := core.steps.current:
@@ -36,7 +39,7 @@ class Leader:
         self._stop()
 
     def call_leaves(self, context: str, can_carry: bool) -> None:
-        """A call with no arguments cannot carry the context, so its worker must look it up."""
+        """A call is being sent. If it has no argument to carry the context, the store gets that."""
         self._called = True
         if not can_carry and self._shown != context:
             self._shown = context
@@ -52,7 +55,7 @@ class Leader:
         source, windows = self._core.steps.source, self._core.steps.windows
         if (
             self._context and self._context.windows and not windows
-        ):  # The counter jumped out of one.
+        ):  # The step number jumped out of a window, so no step's end has closed it.
             self._tell(Ending(self._serial, self._context.number, False, []))
             self._step_has_ended()
         self._serial += 1
@@ -76,6 +79,7 @@ class Leader:
             self._tell(Ending(context.serial, step.number, finished, going_on))
 
     def _tell(self, ending: Ending) -> None:
+        """Stores the step's end for the workers, if any were called."""
         self._window_closed = (
             bool(self._context and self._context.windows) and not ending.still_open
         )
@@ -103,6 +107,6 @@ class Leader:
                 self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        """Or a store that does not answer would hold up every step."""
+        """Stops leading for good, or a store that does not answer would delay every step."""
         self._has_failed, self._context, self.outgoing = True, None, None
         self._core.journal.error("telling Ray's workers of a step", error)

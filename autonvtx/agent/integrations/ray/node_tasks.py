@@ -9,7 +9,7 @@ import sys
 import time
 from typing import Any
 
-# In the `control/` of a node's folder: each nsys's words, its end, and the request that all end.
+# Files in `control/`: what an nsys printed, the sign that it has ended, and our request to end.
 LOG, DONE, FINISH = ".nsys-log", ".nsys-done", "finish"
 
 

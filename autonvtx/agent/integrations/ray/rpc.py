@@ -18,7 +18,10 @@ Exchange = Generator[tuple[Any, ...], Any, None]
 def run_exchanges(
     exchanges: Mapping[str, Exchange], patience: float, stop: threading.Event | None = None
 ) -> dict[str, str]:
-    """`exchanges` are by node id. Returns why each that failed did."""
+    """Runs one exchange for each node id, and returns the reason for each node that failed.
+
+    It gives up after `patience` seconds without an answer from any node.
+    """
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -48,6 +48,7 @@ class Ending(NamedTuple):
 
 
 def attached(name: object, context: str) -> object:
+    """What is sent in place of `name`. Unpickling it calls `receive(context, name)`."""
     # Where there is no receiver, `{}.get(context, name)` gives the bare name.
     return CallOnLoad(attribute_of_sys(RECEIVER, {}.get), context, name)
 

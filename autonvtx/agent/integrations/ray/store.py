@@ -1,4 +1,8 @@
-"""What the processes of one Ray job tell each other, in the cluster's key-value store."""
+"""What the processes of one Ray job tell each other, in the cluster's key-value store.
+
+A *hold* is a key that a selected worker keeps while it is inside a step or a window. The leader
+waits for holds to go after a window, as the job may next kill a worker whose profiler still runs.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +10,16 @@ import json
 import time
 from typing import Any
 
-# Keys, or their beginnings.
+# Keys, and prefixes of keys.
 ENDED = "ended/"  # a leader's last `Ending`
 CURRENT = "current"  # the context for calls that cannot carry one
-HOLD = "hold/"  # a chosen worker that is inside a step or a window
+HOLD = "hold/"  # then the leader's name and the worker's
 NODE = "node/"  # a node that has files for the driver
 NEWS = "news/"  # a node on which a window has closed
 OVER = "over"  # the driver is leaving
 
-# A hold's states.
+# A hold's states. OPEN: the worker has not seen the window close. BUSY: it has, but still has calls
+# to run. CLOSING: it is stopping its profilers.
 OPEN, BUSY, CLOSING = "open", "busy", "closing"
 
 _NAMESPACE = b"autonvtx"
@@ -30,7 +35,7 @@ class Store:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._client = worker.gcs_client
-        self._unanswered: set[str] = set()
+        self._unanswered: set[str] = set()  # the holds of actors that have died
 
     @property
     def job(self) -> str:
@@ -58,9 +63,9 @@ class Store:
         self._client.internal_kv_del(self._key(key), and_under, _NAMESPACE, _ANSWER_SECONDS)
 
     def wait_for_holds(self, leader: str | None) -> dict[str, Any]:
-        """Gives workers time to close, as the job may kill them next. Returns those that have not.
+        """Waits, for a limited time, until workers remove their holds. Returns those that remain.
 
-        A leader waits for its own idle workers. With None, the driver waits for every one.
+        A leader waits for its own followers, except BUSY ones. With None, the driver waits for all.
         """
         began = time.monotonic()
         while True:

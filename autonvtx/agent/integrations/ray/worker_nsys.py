@@ -110,7 +110,10 @@ def _start_nsys(plan: Plan, has_domains: bool) -> dict[str, str]:
 def _profile_command(
     nsys: str, plan: Plan, output: str, trigger: str, extra: list[str]
 ) -> list[str]:
-    """A late call may reopen a window, so it repeats, unless that would hold back the report."""
+    """Lets nsys capture repeatedly, since a late call may reopen a window.
+
+    If that takes plain `repeat`, which would hold back the report, the plan's settings decide.
+    """
     for settings in (replace(plan.settings, discrete=True), plan.settings):
         command = nsys_command.profile_command(nsys, settings, output, trigger=trigger, extra=extra)
         if "--capture-range-end=repeat" not in command:

@@ -25,7 +25,10 @@ End = Callable[[int], object]
 
 
 class Cursor:
-    """Taking a place is atomic, so threads need no lock."""
+    """Hands out the places for records in the current chunk, the mapped part of the file.
+
+    Taking the next place from an iterator is atomic, so threads need no lock.
+    """
 
     def __init__(self) -> None:
         self.step, self.step_start = NO_STEP, 0
@@ -33,7 +36,7 @@ class Cursor:
         self._thread = threading.local()
 
     def move_to(self, chunk: memoryview) -> None:
-        """The last chunk is let go once no thread is writing to it, which keeps memory flat."""
+        """Goes on in a new chunk. The old one is unmapped once no thread is writing to it."""
         offsets = range(0, len(chunk) - RANGE.size + 1, RANGE.size)
         self._places = zip(itertools.repeat(chunk), offsets)
 
@@ -52,7 +55,11 @@ class Cursor:
             return get_native_id()
 
     def ender(self, label_id: int, otherwise: End, /) -> End:
-        """Ends a range that began in this step, if there is room. `otherwise` gets the rest."""
+        """Makes a label's `end(start)`, the fast path that writes straight into the chunk.
+
+        It calls `otherwise` if the range began in an earlier step, the chunk is full, or the thread
+        is new.
+        """
         pack_into, thread = RECORDS[None].pack_into, self._thread
 
         def end(start: int) -> None:
@@ -61,7 +68,7 @@ class Cursor:
                     try:
                         pack_into(chunk, at, start, monotonic_ns(), self.step, thread.id, label_id)
                         return
-                    except AttributeError:  # A new thread. The place stays unused.
+                    except AttributeError:  # This thread has no id yet. The place stays empty.
                         break
             otherwise(start)
 

@@ -26,6 +26,8 @@ _REMEMBERED_STEP_BOUNDARIES = 1024
 
 
 class Recorder(Sink):
+    """Writes one record as each range ends. A range's token is its start time."""
+
     def __init__(self, journal: Journal, limit_mb: int) -> None:
         self._journal = journal
         self._limit_mb = limit_mb
@@ -38,6 +40,7 @@ class Recorder(Sink):
         self._size = 0
         self._stopped = False
         self._following = self._writing = False
+        # The start time and number of recent steps, and of the gaps between them, for `_step_at`.
         self._boundaries: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_STEP_BOUNDARIES)
         self._step_labels: dict[bool, int] = {}
 
@@ -85,7 +88,7 @@ class Recorder(Sink):
         cursor.step_start, cursor.step = monotonic_ns(), number
 
     def _step_at(self, moment: int) -> int:
-        """A range may have begun in an earlier step, as one around the optimizer's call does."""
+        """The step in which a range began. One around `optimizer.step()` ends in the next."""
         if moment >= self._cursor.step_start:
             return self._cursor.step
         for back in range(1, len(self._boundaries) + 1):
@@ -118,6 +121,10 @@ class Recorder(Sink):
                 self._writing = False
 
     def _place(self, record: bytes) -> bool:
+        """Writes the record, or else maps a new chunk or stops. Returns whether it was written.
+
+        On a file system that is not safe to map, each record is written to the file directly.
+        """
         if self._cursor.put(record):
             return True
         if self._journal.broken:
