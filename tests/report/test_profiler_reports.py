@@ -24,7 +24,7 @@ def test_rank_role_and_an_unfinished_step_come_from_marks(export):
     ]
 
 
-def test_names_are_unfolded_where_there_were_no_domains(export):
+def test_names_are_parsed_where_there_were_no_domains(export):
     export.mark("autonvtx: rank 2", 0, domain="")
     export.range("autonvtx: step 12", 0, 10, domain="")
     export.range("torch/forward: Net: a/b", 1, 5, domain="")

@@ -91,12 +91,10 @@ class Profilers:
         self._session().captures.serve_calls(serves)
 
     def call_begins(self, name: str) -> None:
-        session = self._session()
-        step = session.counter.step
-        session.captures.call_begins(name, step.number if step else NO_STEP)
+        self._session().captures.call_begins(name, self._step_number())
 
     def call_ends(self) -> None:
-        self._session().captures.call_ends()
+        self._session().captures.call_ends(self._step_number())
 
     def poll(self) -> None:
         """Gives them a turn on this thread, for what only this thread can finish."""
@@ -115,3 +113,7 @@ class Profilers:
         from autonvtx.agent.sinks.nvtx import why_no_domains
 
         return why_no_domains() is None
+
+    def _step_number(self) -> int:
+        step = self._session().counter.step
+        return step.number if step else NO_STEP

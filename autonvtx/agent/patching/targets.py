@@ -96,8 +96,8 @@ class Target:
         return [each for each in found if self._admits(subclass.__module__, each)]
 
     def _admits(self, module_name: str, found: Found) -> bool:
-        having = self.selector.having
-        if having and having not in namespace_of(function_of(found.value)):
+        having, function = self.selector.having, function_of(found.value)
+        if _is_asked_by_wrappers(function) or (having and having not in namespace_of(function)):
             return False
         qualname = found.qualname
         spellings = (qualname, f"{module_name}:{qualname}", f"{module_name}.{qualname}")
@@ -196,6 +196,12 @@ def _suits_a_wildcard(value: Any) -> bool:
     """Wildcards skip a function that looks at its caller's frame: it would find the wrapper's."""
     names = value.__code__.co_names if type(value) is FunctionType else ()
     return is_function(value) and not {"_getframe", "currentframe"}.intersection(names)
+
+
+def _is_asked_by_wrappers(value: Any) -> bool:
+    """Every wrapper calls this function, so its own wrapper would call itself for ever."""
+    is_named_so = type(value) is FunctionType and value.__name__ == "is_dynamo_compiling"
+    return is_named_so and value.__module__ == "torch.compiler"
 
 
 def _is_borrowed(function: Any, cls: type) -> bool:

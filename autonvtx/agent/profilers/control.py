@@ -31,6 +31,10 @@ class ProfilerControl:
         self._enrolled = self._has_run = False
         self._lock = threading.RLock()
 
+    @property
+    def is_running(self) -> bool:
+        return self._capture is not None
+
     def step_begins(self, step: Step) -> None:
         if not self.enabled:
             return

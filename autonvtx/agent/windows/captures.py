@@ -16,7 +16,6 @@ class Captures:
         self._by_call = False
         self._windows: tuple[str, ...] = ()  # those that are open
         self._open_calls = 0
-        self._step_of_call: int | None = None  # while a call's capture runs
         self._lock = threading.RLock()
 
     def serve_calls(self, serves: bool) -> None:
@@ -32,7 +31,6 @@ class Captures:
     def window_closes(self, windows: tuple[str, ...]) -> None:
         with self._lock:
             self._set_windows(())
-            self._step_of_call = None
             self._control.stop(windows)
         if self._by_call:
             self.skip(windows)
@@ -51,16 +49,15 @@ class Captures:
         """Calls that overlap, on any threads, share the first one's capture."""
         with self._lock:
             self._open_calls += 1
-            if self._by_call and self._windows and self._step_of_call is None:
-                self._step_of_call = number
+            if self._by_call and self._windows and not self._control.is_running:
                 self._start(number, name)
-                self._step_ranges.begin(number)  # Each report shows the step that it is part of.
+                if self._control.is_running:  # Each report shows the step that it is part of.
+                    self._step_ranges.begin(number)
 
-    def call_ends(self) -> None:
+    def call_ends(self, number: int) -> None:
         with self._lock:
             self._open_calls -= 1
-            if self._step_of_call is not None and not self._open_calls:
-                number, self._step_of_call = self._step_of_call, None
+            if self._by_call and self._control.is_running and not self._open_calls:
                 self._step_ranges.end(number, finished=True)
                 self._control.stop(self._windows)
 

@@ -112,3 +112,10 @@ def test_install_after_the_job_has_annotated_and_compiled(job):
     )
     assert len(set(job.python("notebook.py").stdout.split())) == 1
     assert [r.step for r in job.ranges() if r.name == "module"] == [4]
+
+
+def test_a_rule_on_what_every_wrapper_asks_harms_nothing(job):
+    job.write("compiling.py", COMPILING)
+    program = "from compiling import *; torch.compiler.reset(); train(8); print(len(graphs))"
+    both_ways(job, "rules: ['torch.compiler:*']", "-c", program)
+    assert names_in(job.ranges())["reset"] == 1

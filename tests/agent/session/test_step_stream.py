@@ -55,9 +55,11 @@ class Broken(Consumer):
     stop = begin_step = start
 
 
-def session_with(folder, windows, *consumers):
+def session_with(folder, windows, *consumers, **settings):
     parts = [lambda *_, each=each: (each, [each]) for each in consumers]
-    plan = Plan(Settings(windows=windows, tool="record", out=f"{folder}/run"), run_id="run")
+    plan = Plan(
+        Settings(windows=windows, tool="record", out=f"{folder}/run", **settings), run_id="run"
+    )
     with mock.patch.dict(tools.TOOLS, record=parts):
         return Session(plan, Gate(), [], None)
 
@@ -121,3 +123,14 @@ def test_a_request_is_read_again_after_a_failed_read(tmp_path):
             turn(session.counter)
         turn(session.counter, 6)
     assert consumer.captures == [[5, 6]]
+
+
+def test_a_call_starts_no_second_capture_beside_one_that_began_with_the_window(tmp_path):
+    consumer = Consumer()
+    session = session_with(tmp_path, (Window(1, 2),), consumer, discrete=True)
+    session.counter.begin()
+    session.captures.serve_calls(True)
+    for _ in range(2):
+        session.captures.call_begins("work", 1)
+        session.captures.call_ends(1)
+    assert (consumer.captures, consumer.faults) == ([[1], [1]], 0)
