@@ -52,7 +52,7 @@ def timed(source, flags, tools, quick, prefix=()):
     name, rules = SOURCES[source]
     Path("steps.yaml").write_text(rules)
     variables = job_environment("--rules", "steps.yaml", *flags, "--out", "run") | STEADY
-    processes, rounds = (3, 100) if quick else (8, 200)
+    processes, rounds = (3, 100) if quick else (6, 200)
     runs = []
     for _ in range(processes):
         job = [sys.executable, JOBS / "time_steps.py", rounds, "seconds.json", *tools]

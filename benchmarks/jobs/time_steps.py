@@ -6,19 +6,25 @@ With `autonvtx:look`, each timed step also looks for requests.
 import json
 import os
 import random
+import statistics
 import sys
 import time
+import timeit
 from pathlib import Path
 
 from switches import make_look_due, switch_to, tools_in_a_step
-from training import step
+from training import step, trainer
+
+STEP_SECONDS = 0.02
 
 rounds, file, *tools = sys.argv[1:]
 os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 # Where tensors land in memory counts too, and would else be the same in every run of one command.
 padding = [bytes(int(2 ** random.uniform(4, 18))) for _ in range(200)]
-for _ in range(5):
-    step()
+# Our cost is so much a step, so a ratio means something only for a step of a stated length.
+for _ in range(2):
+    seconds = statistics.median(timeit.repeat(step, number=1, repeat=15))
+    trainer.set_batch_size(max(1, round(trainer.batch_size * STEP_SECONDS / seconds)))
 
 names = [tool.partition(":") for tool in tools]
 turns = [(switch_to(tool), looks, []) for tool, _, looks in names]

@@ -11,7 +11,6 @@ import train
 torch.manual_seed(0)
 model = train.Transformer()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-batches = iter(torch.utils.data.DataLoader(train.Repeats(), batch_size=8))
 
 
 class Trainer:
@@ -19,10 +18,15 @@ class Trainer:
 
     def __init__(self):
         self.global_step, self.optimizers = 0, [optimizer]
+        self.set_batch_size(8)
+
+    def set_batch_size(self, size):
+        self.batch_size = size
+        self.batches = iter(torch.utils.data.DataLoader(train.Repeats(), batch_size=size))
 
     def advance(self):
         optimizer.zero_grad()
-        tokens, targets = next(batches)
+        tokens, targets = next(self.batches)
         train.compute_loss(model(tokens), targets).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
