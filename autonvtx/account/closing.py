@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import json
 import shlex
+import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from autonvtx.account import damage, wording
 from autonvtx.account import processes as about
-from autonvtx.account import wording
 from autonvtx.account.processes import Finding, Process
 from autonvtx.account.rules import rule_findings
+from autonvtx.account.stored import Stored
 from autonvtx.account.windows import setting_findings, window_findings
 from autonvtx.common.errors import UsageError
 from autonvtx.common.messages import say
 from autonvtx.plan import Plan
-from autonvtx.run_folder import claim, layout, owners, requests
+from autonvtx.run_folder import claim, layout, owners, report_names, requests
 from autonvtx.run_folder.reader import Run, read_run
 
+_FAILURES = "failures-"  # in control/, followed by the launcher's name
 _REPORT_SUFFIXES = (".nsys-rep", ".qdstrm", ".json")
 
 
@@ -39,6 +43,7 @@ def closing_account(
 def final_account(plan: Plan, more: Sequence[Finding] = (), *, shared: bool) -> Account | None:
     """Leaves the run. Where owners have `shared` one log, only the last to leave gives one."""
     folder = Path(str(plan.settings.out))
+    _prepare_for_others(folder, plan, more)
     owners.leave(str(folder), plan.run_id)
     others = owners.still_running(str(folder))
     # One that joins late speaks again, because the earlier account could not know of it.
@@ -49,11 +54,68 @@ def final_account(plan: Plan, more: Sequence[Finding] = (), *, shared: bool) -> 
     if not others:
         claim.remove_local_marks(plan)
     try:
-        return closing_account(folder, plan, more)
+        account = closing_account(folder, plan, more)
     except UsageError:
         lost = f"there is no account of this run: {wording.path(folder)} is missing"
         told = _from_findings(more if was_warned else [*more, Finding(lost)])
         return replace(told, failures=(*told.failures, lost))
+    # The folder itself may hold no trace of what could not be written to it.
+    return (
+        replace(account, failures=(*account.failures, claim.UNWRITABLE)) if was_warned else account
+    )
+
+
+def losses_of(run: Run) -> list[str]:
+    """The lines of the account that `report` repeats: those that tell of something lost."""
+    others = owners.still_running(str(run.folder))
+    try:
+        plan = Plan.from_json(run.manifest["plan"])
+        processes = about.processes_of(run, others)
+        stored = Stored(run, plan.settings.windows is not None)
+        findings = [*about.notes(processes), *_launchers_findings(run.folder)]
+        if not others:  # Until then, reports and workers' files are still on their way.
+            list(stored.look_into())  # `report` itself says what is wrong with a report.
+            findings += _capture_findings(run, plan, processes, stored, only_opened=True)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error):
+        return ["the run's record is damaged, so what it has lost is unknown"]
+    return list(dict.fromkeys(finding.text for finding in findings if finding.failure))
+
+
+def _prepare_for_others(folder: Path, plan: Plan, more: Sequence[Finding]) -> None:
+    """Leaves what only this host knows, for the last account and for `report`."""
+    try:
+        if failures := [finding.text for finding in more if finding.failure]:
+            (folder / layout.CONTROL / f"{_FAILURES}{plan.run_id}").write_text(json.dumps(failures))
+        if plan.settings.tool == "nsys":
+            stored = Stored(Run(folder, {}, ()), True)
+            list(stored.look_into(_own_prefix(), remember=True))
+    except OSError:
+        pass
+
+
+def _own_prefix() -> str:
+    """How the names of this host's reports begin."""
+    return f"{report_names.short_host()}-"
+
+
+def _launchers_findings(folder: Path) -> Iterator[Finding]:
+    for path in sorted((folder / layout.CONTROL).glob(f"{_FAILURES}*")):
+        try:
+            yield from (Finding(str(text), True) for text in json.loads(path.read_bytes()))
+        except (OSError, ValueError):
+            yield Finding(f"a launcher met a failure, and could not write {path.name}", True)
+
+
+def _capture_findings(
+    run: Run, plan: Plan, processes: Sequence[Process], stored: Stored, only_opened: bool = False
+) -> Iterator[Finding]:
+    requested = requests.read(str(run.folder)) if run.manifest else ()
+    yield from window_findings(plan, requested, processes, stored, only_opened)
+    yield from about.unseen_ranges(processes)
+    yield from about.unfetched_records(processes)
+    yield from damage.damaged_files(plan.settings, processes, stored)
+    if not any(process.awaits_report for process in processes):
+        yield from damage.orphaned_files(run)
 
 
 def say_account(plan: Plan) -> None:
@@ -77,19 +139,22 @@ def _account(run: Run, plan: Plan, more: Sequence[Finding]) -> Account:
     others = [o for o in owners.still_running(str(run.folder)) if str(o) != plan.run_id]
     processes = about.processes_of(run, others)
     recorded = any(p.tool == "record" and p.log.all("label") for p in processes)
+    stored, of_reports = Stored(run, plan.settings.windows is not None), []
+    if plan.settings.tool == "nsys":
+        # While other launchers run, their reports may be half written.
+        of_reports = list(stored.look_into(_own_prefix() if others else "", remember=True))
     findings = [
         *about.overview(processes),
         *about.absentees(plan, processes),
-        *window_findings(plan, requests.read(str(run.folder)) if run.manifest else (), processes),
+        *_capture_findings(run, plan, processes, stored),
+        *about.at_most(of_reports, "faults in reports"),
         *setting_findings(plan, processes),
         *rule_findings(plan, processes),
-        *about.unseen_ranges(processes),
-        *about.unfetched_records(processes),
         *about.notes(processes),
         *more,
     ]
     lost = any(finding.failure for finding in findings)
-    findings += map(Finding, _whereabouts(run, plan, processes, recorded, lost))
+    findings += map(Finding, _whereabouts(run, plan, processes, lost))
     return _from_findings(findings, recorded)
 
 
@@ -101,9 +166,7 @@ def _from_findings(findings: Sequence[Finding], recorded: bool = False) -> Accou
     )
 
 
-def _whereabouts(
-    run: Run, plan: Plan, processes: Sequence[Process], recorded: bool, lost: bool
-) -> Iterator[str]:
+def _whereabouts(run: Run, plan: Plan, processes: Sequence[Process], lost: bool) -> Iterator[str]:
     folder = wording.path(run.folder)
     if run.manifest and (moved := claim.displacement(plan.run_id, folder)):
         yield moved
@@ -111,17 +174,13 @@ def _whereabouts(
     reports = sorted(path.name for path in found if path.suffix in _REPORT_SUFFIXES)
     if reports:
         yield f"reports in {Path(folder, layout.REPORTS)}: {wording.listed(reports)}"
-    profiled = any(
-        process.log.latest("process").get("profiler")
-        and process.tool == "nvtx"
-        and (process.log.all("fired") or process.log.all("window"))
-        for process in processes
-    )
-    if reports or recorded:
+    profiled = any(p.tool == "nvtx" and p.has_profiler and p.has_emitted for p in processes)
+    if profiled:
+        where = "the ranges are in the profiler's own report, if it wrote one"
+        yield f"{where}; next: autonvtx report FILE.nsys-rep"
+    if reports or any(process.log.all("label") for process in processes):
         yield f"next: autonvtx report {shlex.quote(folder)}"
-    elif profiled and plan.settings.tool != "nsys":
-        yield "the ranges are in the profiler's own report; next: autonvtx report FILE.nsys-rep"
     elif not processes:
         yield "next: autonvtx doctor"
-    elif lost:
+    elif lost and not profiled:
         yield f"the run's record is in {folder}"

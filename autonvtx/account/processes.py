@@ -30,6 +30,24 @@ class Process:
     selected: bool
     is_helper: bool  # such as a data loader's worker
     is_running: bool
+    awaits_report: bool  # A launcher on its host has yet to collect its nsys's reports.
+
+    @property
+    def is_in_sight(self) -> bool:
+        """Whether its ranges go into the run folder, rather than to the user's own profiler."""
+        return self.tool not in ("nvtx", "accelerator")
+
+    @property
+    def has_profiler(self) -> bool:
+        return bool(self.log.latest("process").get("profiler"))
+
+    @property
+    def is_forked(self) -> bool:
+        return bool(self.log.latest("process").get("forked"))
+
+    @property
+    def has_emitted(self) -> bool:
+        return bool(self.log.all("fired") or self.log.all("window"))
 
     @property
     def counts_steps(self) -> bool:
@@ -59,6 +77,7 @@ def processes_of(run: Run, others: Sequence[owners.Owner]) -> list[Process]:
                 bool(identity.get("selected", True)),
                 identity.get("follows") is not None,
                 running,
+                host in busy_hosts,
             )
         )
     return processes
@@ -128,23 +147,28 @@ def absentees(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]:
 
 
 def unseen_ranges(processes: Sequence[Process]) -> Iterator[Finding]:
-    emitting = [
-        process
-        for process in processes
-        if process.tool in _NVTX_TOOLS and (process.log.all("fired") or process.log.all("window"))
-    ]
-    outside = [p for p in emitting if not p.log.latest("process").get("profiler")]
-    if outside:
+    """Ranges that are not in nsys's report: where they are, or why they are nowhere."""
+    emitting = [p for p in processes if p.tool in _NVTX_TOOLS and p.has_emitted]
+    if outside := [p for p in emitting if not p.has_profiler]:
+        seen = "only the recorder" if any(p.log.all("label") for p in outside) else "no one"
         yield Finding(
-            f"{who(outside)} ran outside any profiler, so no one saw the ranges; "
+            f"{who(outside)} ran outside any profiler, so {seen} saw the ranges; "
             "use `autonvtx run --tool nsys`, or --tool record",
             failure=any(not process.is_helper for process in outside),
         )
-    starts = ((p, p.log.latest("process")) for p in emitting if p.log.all("fired"))
-    if forked := [p for p, start in starts if start.get("forked") and start.get("profiler")]:
+    if forked := [p for p in emitting if p.is_forked and p.has_profiler and p.log.all("fired")]:
+        cure = "start them with `spawn`, or use --tool record"
+        if any(process.log.all("label") for process in forked):
+            cure = "`autonvtx report` has their host time, and `spawn` would show them in Nsight"
         yield Finding(
             f"rules fired in {wording.counted(len(forked), 'forked process')}, which nsys does not "
-            "trace; start them with `spawn`, or use --tool record"
+            f"trace; {cure}"
+        )
+    recorded = [p for p in processes if p.tool == "record" and p.log.all("label")]
+    if recorded and any(p.has_profiler and p.tool == "nvtx" for p in processes):
+        yield Finding(
+            f"{who(recorded)} ran outside your nsys, so their ranges are not in its report but in "
+            "the run folder, as host time; --tool nsys gives each Ray worker an nsys"
         )
 
 

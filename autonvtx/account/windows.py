@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from autonvtx.account import wording
+from autonvtx.account.kept import WindowResult
 from autonvtx.account.processes import Finding, Process, at_most, who
+from autonvtx.account.stored import Stored
 from autonvtx.plan import Plan, Window
 from autonvtx.run_folder.layout import NO_STEP
 from autonvtx.run_folder.spans import Span, spans_of
@@ -18,8 +21,13 @@ _NO_STEPS = (
 
 
 def window_findings(
-    plan: Plan, requested: Sequence[Window], processes: Sequence[Process]
+    plan: Plan,
+    requested: Sequence[Window],
+    processes: Sequence[Process],
+    stored: Stored,
+    only_opened: bool,
 ) -> Iterator[Finding]:
+    """With `only_opened`, leaves out what was never there to lose."""
     if plan.settings.windows is None:
         return
     opened: dict[str, list[tuple[Process, Span]]] = defaultdict(list)
@@ -29,19 +37,20 @@ def window_findings(
                 opened[spec].append((process, span))
     asked = {str(window): window for window in (*plan.settings.windows, *requested)}
     findings = [
-        _outcome(spec, asked.get(spec), opened[spec], processes)
+        _outcome(spec, asked.get(spec), opened[spec], processes, stored)
         if spec in opened
         else _never_opened(asked[spec], processes)
         for spec in {**asked, **opened}
+        if not only_opened or any(span.last is not None for _, span in opened.get(spec, ()))
     ]
-    if not findings:
+    if not (findings or only_opened):
         findings.append(Finding("no window opened: `autonvtx capture` never asked for one", True))
     yield from at_most(findings, "windows")
     cut_off = [
         process
         for process in processes
         if process.tool == "torch"
-        and not process.is_running
+        and not (process.is_running or process.log.write_error)
         and any(span.closed_ns is None for span in spans_of(process.log))
     ]
     if cut_off:
@@ -68,22 +77,27 @@ def _outcome(
     window: Window | None,
     opened: Sequence[tuple[Process, Span]],
     processes: Sequence[Process],
+    stored: Stored,
 ) -> Finding:
-    ends = [span.last for _, span in opened if span.last is not None]
     running = any(process.is_running for process, _ in opened)
-    if not ends:
+    # Where windows share a span, or its end went unrecorded, only the window's own steps count.
+    is_wider = any(len(span.windows) > 1 or p.log.write_error for p, span in opened)
+    low, high = -math.inf, math.inf
+    if window and not window.relative and is_wider:
+        low, high = window.first, window.last or high
+    result = WindowResult(stored, low, high)
+    for process, span in opened:
+        result.add(process, span)
+    if not result.ran:
         if running:
             return Finding(f"window {spec} is still open on other nodes")
-        return Finding(f"window {spec} opened, but the job ended before a step in it did", True)
-    first, last = min(span.first for _, span in opened), max(ends)
-    if window and not window.relative and any(len(span.windows) > 1 for _, span in opened):
-        first, last = max(first, window.first), min(last, window.last or last)
-        if first > last:
+        if any(span.last is not None for _, span in opened):
             return Finding(f"window {spec} opened, but none of its own steps finished", True)
-    text = f"window {spec} captured {wording.steps(first, last)}"
+        return Finding(f"window {spec} opened, but the job ended before a step in it did", True)
     took_part = {id(process): process for process, span in opened if span.last is not None}
-    if len(took_part) > 1 or any(process.rank is not None for process in took_part.values()):
-        text += f" on {who(list(took_part.values()))}"
+    first, last = min(result.ran), max(result.ran)
+    is_named = len(took_part) > 1 or any(p.rank is not None for p in took_part.values())
+    text = f"window {spec} {result.in_words(is_named)}"
     ended_early = all(process.log.progress.last <= last for process in took_part.values())
     if window and window.last and last - first < window.last - window.first and ended_early:
         text += "" if running else "; the job went no further"
@@ -97,13 +111,26 @@ def _outcome(
         and process.rank is not None
         and (process.role, process.rank) not in places
     ]
-    return Finding(f"{text}, but nothing on {who(missed)}", True) if missed else Finding(text)
+    return (
+        Finding(f"{text}, but nothing on {who(missed)}", True)
+        if missed
+        else Finding(text, bool(result.faults))
+    )
 
 
 def _never_opened(window: Window, processes: Sequence[Process]) -> Finding:
     if any(process.is_running and process.selected for process in processes):
         return Finding(f"window {window} has not opened yet; other nodes are still running")
+    if any(process.log.write_error and _reached(window, process) for process in processes):
+        return Finding(f"window {window} was lost: the run folder could not be written", True)
     return Finding(f"window {window} never opened: {_why_not(window, processes)}", True)
+
+
+def _reached(window: Window, process: Process) -> bool:
+    progress = process.log.progress
+    return process.selected and window.first <= (
+        progress.finished if window.relative else progress.last
+    )
 
 
 def _why_not(window: Window, processes: Sequence[Process]) -> str:

@@ -27,8 +27,16 @@ def steps(first: int, last: int) -> str:
     return f"step{'' if first == last else 's'} {span(first, last)}"
 
 
+def step_list(numbers: Iterable[int]) -> str:
+    """Such as `step 3` or `steps 3-5,8`."""
+    return _numbered("step", numbers)
+
+
 def ranks(numbers: Iterable[int]) -> str:
-    """Such as `rank 3` or `ranks 0-3,8`."""
+    return _numbered("rank", numbers)
+
+
+def _numbered(noun: str, numbers: Iterable[int]) -> str:
     ordered = sorted(set(numbers))
     runs: list[list[int]] = []
     for number in ordered:
@@ -36,7 +44,7 @@ def ranks(numbers: Iterable[int]) -> str:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    return f"rank{'' if len(ordered) == 1 else 's'} {listed([span(*run) for run in runs], ',')}"
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {listed([span(*run) for run in runs], ',')}"
 
 
 def path(where: Path | str) -> str:

@@ -3,3 +3,7 @@
 
 class UsageError(ValueError):
     """Bad flags, variables, rules or input. The message names the cause and the likely fix."""
+
+
+class UnreadableError(Exception):
+    """One report cannot be read. The others of its run still may be."""

@@ -25,7 +25,7 @@ def phase_table(folder: Path) -> list[str]:
         run = read_run(folder)
         logs = recorder.recorded_logs(run)
         limit = max(_RECORDS_EACH, _RECORDS_IN_ALL // max(1, len(logs)))
-        processes = recorder.read_processes(run, [], limit)
+        processes = list(recorder.read_processes(run, [], limit).values())
         summary = summarise(Recording(str(folder), "recorder", processes))
     except UsageError:
         return []

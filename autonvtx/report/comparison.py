@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autonvtx.report.breakdown import BETWEEN, HOST
-from autonvtx.report.gpu import BUSY, EXPOSED, IDLE
+from autonvtx.report.gpu import BUSY, EXPOSED, GPU_MEASURES, IDLE
 from autonvtx.report.model import Array
 from autonvtx.report.phases import in_order
 from autonvtx.report.summary import Group, Summary
@@ -100,7 +100,10 @@ def _step_samples(group: Group, gaps: bool) -> Iterator[tuple[str, Array]]:
 
 
 def _by_phase(group: Group, measure: str) -> dict[str, Array]:
-    samples = np.nan_to_num(group.by_step(measure)[group.counted])
+    samples = group.by_step(measure)[group.counted]
+    if measure in GPU_MEASURES:  # Of a step that nsys lost, these are unknown and not zero.
+        samples = samples[~np.isnan(samples[:, 0])]
+    samples = np.nan_to_num(samples)
     return dict(zip(group.phases, samples.T, strict=True))
 
 

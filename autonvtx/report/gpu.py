@@ -76,6 +76,8 @@ def time_by_phase(activity: Activity, phases: PhaseMap, steps: Steps) -> dict[st
     for positions in positions_by_key(activity.gpu["device"]).values():
         for measure, cells in _one_device(activity.gpu[positions], phases, steps).items():
             tables[measure] += add_up_cells(*cells, shape)
+    for table in tables.values():
+        table[np.isin(steps.number, activity.host_only_steps)] = np.nan
     return tables
 
 

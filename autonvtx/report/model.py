@@ -65,6 +65,7 @@ class Activity:
     ranges: Array  # of RANGE, as `outermost_first` orders them
     gpu: Array = field(default_factory=lambda: np.empty(0, GPU_OPERATION))
     window_starts: tuple[int, ...] = ()  # nothing was recorded just before these times
+    host_only_steps: tuple[int, ...] = ()  # their GPU work is unknown, as nsys lost them
 
     def having(self, test: Callable[[Label], bool]) -> Array:
         """A mask of the ranges whose label passes."""
@@ -118,4 +119,4 @@ class Recording:
     source: str  # `recorder`, `nsys` or `torch.profiler`; several are joined by ` and `
     processes: list[Process]
     settings: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)  # what could not be read
+    warnings: list[str] = field(default_factory=list)  # what was lost, or could not be read

@@ -35,3 +35,6 @@ class Progress(NamedTuple):
 
 
 PROGRESS = struct.Struct("<qqqqq?")
+# In the byte after that: the errno with which writing to the folder failed. The file has its block
+# by then, so this byte can be written even on a full disk.
+WRITE_ERROR_OFFSET = PROGRESS.size

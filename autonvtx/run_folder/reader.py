@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,18 @@ class ProcessLog:
     events_path: Path
     events: tuple[Event, ...]
     progress: Progress
+    write_error: int = 0  # the errno after which the process wrote only its progress
+    damaged_lines: int = 0
 
     @property
     def ranges_path(self) -> Path:
         return self.events_path.with_suffix(layout.RANGES_SUFFIX)
+
+    @cached_property
+    def started_ns(self) -> int:
+        """In Unix time."""
+        wall_ns = self.latest("process").get("wall_ns")
+        return wall_ns if isinstance(wall_ns, int) else 0
 
     def all(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["event"] == kind]
@@ -37,6 +46,14 @@ class Run:
     folder: Path
     manifest: dict[str, Any]
     processes: tuple[ProcessLog, ...]
+
+    @cached_property
+    def by_pid(self) -> dict[int, list[ProcessLog]]:
+        logs: dict[int, list[ProcessLog]] = {}
+        for log in self.processes:
+            if isinstance(pid := log.latest("process").get("pid"), int):
+                logs.setdefault(pid, []).append(log)
+        return logs
 
 
 def read_run(folder: Path) -> Run:
@@ -70,20 +87,47 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def read_process(events_path: Path) -> ProcessLog:
-    events = []
-    for line in _content(events_path).splitlines():
+    events, lines = [], _content(events_path).splitlines()
+    for line in lines:
         try:
             event = json.loads(line)
         except (ValueError, RecursionError):
             continue
         if isinstance(event, dict) and isinstance(event.get("event"), str):
             events.append(event)
-    progress = read_progress(events_path.with_suffix(layout.PROGRESS_SUFFIX))
-    return ProcessLog(events_path, tuple(events), progress)
+    progress = _content(events_path.with_suffix(layout.PROGRESS_SUFFIX))
+    error = int.from_bytes(progress[layout.WRITE_ERROR_OFFSET :][:1], "little")
+    return ProcessLog(
+        events_path, tuple(events), _unpack(progress), error, len(lines) - len(events)
+    )
+
+
+def logs_at(run: Run, host: str, pid: int) -> list[ProcessLog]:
+    """Oldest first: a process that called exec has a log for each program.
+
+    nsys may spell a host's name with or without its domain.
+    """
+    same_pid = run.by_pid.get(pid, [])
+    hosts = [str(log.latest("process").get("host")) for log in same_pid]
+    exact = [log for log, its in zip(same_pid, hosts, strict=True) if its == host]
+    short = host.partition(".")[0]
+    alike = [log for log, its in zip(same_pid, hosts, strict=True) if its.split(".")[0] == short]
+    return sorted(exact or alike, key=lambda log: log.started_ns)
+
+
+def log_at(run: Run, host: str, pid: int, wall_ns: int) -> ProcessLog | None:
+    """That of the program which the process was running at this Unix time."""
+    logs = logs_at(run, host, pid)
+    return next(
+        (log for log in reversed(logs) if log.started_ns <= wall_ns or log is logs[0]), None
+    )
 
 
 def read_progress(path: Path) -> Progress:
-    content = _content(path)
+    return _unpack(_content(path))
+
+
+def _unpack(content: bytes) -> Progress:
     if len(content) < layout.PROGRESS.size:
         return Progress()
     return Progress(*layout.PROGRESS.unpack_from(content))

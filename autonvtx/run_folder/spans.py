@@ -1,4 +1,4 @@
-"""The stretches of steps that a process captured, from its `window` events."""
+"""The runs of steps for which a process had a window open, from its `window` events."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ class Span(NamedTuple):
     last: int | None  # the last step that finished inside
     opened_ns: int
     closed_ns: int | None  # None: the process is still in it, or was killed there
+    finished: int | None = None  # how many steps did; known once it has closed
+    calls: int | None = None  # with `--discrete`, how many calls were captured in place of steps
 
 
 def spans_of(log: ProcessLog) -> list[Span]:
@@ -25,6 +27,7 @@ def spans_of(log: ProcessLog) -> list[Span]:
             span = span._replace(windows=tuple(dict.fromkeys(span.windows + windows)))
             if event["state"] == "closed":
                 span = span._replace(last=step, closed_ns=event.get("clock_ns", 0))
+                span = span._replace(finished=event.get("finished"), calls=event.get("calls"))
             spans.append(span)
         elif event.get("state") == "opened" and isinstance(step, int):
             spans.append(Span(windows, step, None, event.get("clock_ns", 0), None))

@@ -45,7 +45,7 @@ def test_newer_formats(run, export, refusal):
 
 
 def test_a_report_without_nsys(tmp_path, refusal, monkeypatch):
-    monkeypatch.setattr("autonvtx.report.readers.find_nsys", lambda: None)
+    monkeypatch.setattr("autonvtx.nsys.export.find_nsys", lambda: None)
     (tmp_path / "a.nsys-rep").touch()
     assert "nsys was not found" in refusal(tmp_path / "a.nsys-rep")
 

@@ -1,9 +1,12 @@
 """Checks that a launcher is a good guest, for use with and without nsys in between."""
 
 import os
+import shutil
 import signal
+import subprocess
 import time
 
+from tests.support import needs
 from tests.support.jobs import AUTONVTX, PYTHON
 
 # Reads each delivery with sigwait, so that two in a row cannot pass for one.
@@ -79,3 +82,11 @@ def default_signals():
     """A test run in the background inherits these ignored."""
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
+
+
+def in_private_mounts(job, setup, command):
+    """Runs the shell commands where they may mount file systems that nobody else sees."""
+    for flags in ("-m", "-rm"):
+        if shutil.which("unshare") and not subprocess.call(["unshare", flags, "true"]):
+            return job.execute("unshare", flags, "sh", "-ec", f'{setup}; exec "$@"', "sh", *command)
+    return needs.missing("a mount namespace")

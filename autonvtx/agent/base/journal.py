@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import os
 import sys
@@ -15,7 +16,7 @@ from autonvtx.common.messages import say
 from autonvtx.plan import Plan
 from autonvtx.run_folder import claim, files, layout
 
-_MOST_NOTES = 50
+_MOST_NOTES = 50  # of each kind, and as many failures of it
 
 
 class Journal:
@@ -33,13 +34,14 @@ class Journal:
         name = f"{self.host}-{self.pid}-{os.urandom(3).hex()}"
         self.stem = os.path.join(self.folder, layout.PROCESSES, name)
         self._broken = False
+        self._takes_progress = True  # also after a failure: the account must know how far we got
         self.on_open: Callable[[], None] | None = None
         self._openings = itertools.count()
         self._progress: files.OwnFile | None = None
         self._may_map = True
         self._mapped_progress: memoryview | None = None
         self._said: set[object] = set()
-        self._notes: set[str] = set()
+        self._notes: dict[tuple[str, bool], set[str]] = {}
         self._waiting: list[str] = []
         self.event(
             "process",
@@ -64,7 +66,7 @@ class Journal:
 
     def close(self) -> None:
         """Writes nothing from now on."""
-        self._broken = True
+        self._broken, self._takes_progress = True, False
 
     def event(self, kind: str, /, quiet: bool = False, **fields: Any) -> None:
         if not self._broken:
@@ -80,8 +82,9 @@ class Journal:
 
     def note(self, kind: str, text: str, failure: bool = False) -> None:
         """Something for the closing account."""
-        if text not in self._notes and len(self._notes) < _MOST_NOTES:
-            self._notes.add(text)
+        said = self._notes.setdefault((kind, failure), set())
+        if text not in said and len(said) < _MOST_NOTES:
+            said.add(text)
             self.event("note", kind=kind, text=text, failure=failure)
             if self._broken:
                 say(text)
@@ -91,17 +94,18 @@ class Journal:
 
     def progress(self, packed: bytes) -> None:
         """Overwrites the progress file."""
-        if self._mapped_progress and not self._broken:
+        if self._mapped_progress and self._takes_progress:
             self._mapped_progress[:] = packed
             return
         if self._progress is None:
             self.flush()
-        if self._progress and not self._broken:
+        if self._progress and self._takes_progress:
             try:
                 self._progress.write_at(0, packed)
             except OSError as error:
+                self._takes_progress = False
                 self.give_up(error)
-            if self._may_map and not self._broken:
+            if self._may_map and self._takes_progress:
                 self._map_progress(self._progress, len(packed))
 
     def _map_progress(self, file: files.OwnFile, size: int) -> None:
@@ -125,6 +129,13 @@ class Journal:
 
     def give_up(self, error: OSError) -> None:
         self._broken = True
+        try:
+            if self._progress:
+                self._progress.write_at(
+                    layout.WRITE_ERROR_OFFSET, bytes([error.errno or errno.EIO])
+                )
+        except OSError:
+            pass
         claim.say_unwritable(self.plan, error)
 
     def _open(self) -> None:

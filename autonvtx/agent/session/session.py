@@ -26,6 +26,8 @@ from autonvtx.agent.windows.selection import Selection
 from autonvtx.nsys.environment import attached_profiler
 from autonvtx.plan import USER_STEP_PRIORITY, Plan
 
+_FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags of a process
+
 
 class Session:
     def __init__(
@@ -34,7 +36,8 @@ class Session:
         """`parent` is the session of the process that this one was forked from."""
         settings, tool, attached = plan.settings, tool_name(plan.settings), attached_profiler()
         self.has_windows = settings.windows is not None
-        self.journal = journal = Journal(plan, tool=tool, forked=bool(parent), profiler=attached)
+        forked = bool(parent) or _was_forked_before_we_came()
+        self.journal = journal = Journal(plan, tool=tool, forked=forked, profiler=attached)
         self.identity = identity = Identity(settings, journal, rank_finders)
         self.sinks, profilers = make_tool(tool, identity, journal)
         # A child may be a rank of its own, but not once its parent has begun to capture steps.
@@ -106,6 +109,15 @@ class Session:
 
     def _is_training(self) -> bool:
         return self._forked_in_training or bool(self.counter.step or self.counter.executed)
+
+
+def _was_forked_before_we_came() -> bool:
+    """As a child of multiprocessing's fork server is. nsys does not trace such a process."""
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            return bool(int(file.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+    except (OSError, ValueError, IndexError):
+        return False
 
 
 def _priority_of_users_rule(plan: Plan) -> float:

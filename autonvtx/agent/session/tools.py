@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
 from autonvtx.agent.base.identity import Identity
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.profilers.profiler import Profiler
 from autonvtx.agent.sinks.sink import Sink
-from autonvtx.nsys.environment import attached_profiler
+from autonvtx.nsys.environment import OUTPUT_VARIABLE, attached_profiler
 from autonvtx.plan import Settings
 
 # A sink, and the profilers that collect what is written to it.
@@ -28,7 +29,7 @@ def _nvtx(identity: Identity, journal: Journal) -> Part:
 def _recorder(identity: Identity, journal: Journal) -> Part:
     from autonvtx.agent.sinks.recorder.sink import Recorder
 
-    return Recorder(journal, journal.plan.settings.record_limit_mb), []
+    return Recorder(journal, is_backup=journal.plan.settings.tool == "nsys"), []
 
 
 def _torch(identity: Identity, journal: Journal) -> Part:
@@ -57,9 +58,12 @@ TOOLS: dict[str, list[Callable[[Identity, Journal], Part]]] = {
 def tool_name(settings: Settings) -> str:
     if settings.tool == "auto":
         return "nvtx" if attached_profiler() else "record"
-    return settings.tool
+    is_users_nsys = attached_profiler() and OUTPUT_VARIABLE not in os.environ
+    return "nvtx" if settings.tool == "nsys" and is_users_nsys else settings.tool
 
 
 def make_tool(name: str, identity: Identity, journal: Journal) -> tuple[list[Sink], list[Profiler]]:
-    parts = [make(identity, journal) for make in TOOLS[name]]
+    # nsys loses its last events when a process dies, and the recorder does not.
+    backup = [_recorder] if name == "nsys" and journal.plan.settings.windows is not None else []
+    parts = [make(identity, journal) for make in (*TOOLS[name], *backup)]
     return [sink for sink, _ in parts], [each for _, profilers in parts for each in profilers]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from time import monotonic_ns
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autonvtx.agent.base.identity import Identity
 from autonvtx.agent.base.journal import Journal
@@ -50,6 +50,8 @@ class ParentFollower:
 
     def parent_for_child(self) -> Parent | None:
         """Whom a child that is forked now is to follow."""
+        if _is_fork_server():  # Its children belong to the process that asked for them.
+            return None
         if self._is_following or not self._journal.is_open:
             return self._parent
         return Parent(self._journal.pid, Path(self._journal.stem + layout.PROGRESS_SUFFIX))
@@ -81,11 +83,21 @@ class ParentFollower:
                 self._gate.set_emitting(progress.emitting)
 
 
+def _multiprocessing_parent() -> Any:
+    process = sys.modules.get("multiprocessing.process")
+    return process.parent_process() if process else None
+
+
+def _is_fork_server() -> bool:
+    return (
+        "multiprocessing.forkserver" in "".join(sys.orig_argv[-1:])
+        and not _multiprocessing_parent()
+    )
+
+
 def _spawning_parent(journal: Journal) -> Parent | None:
     """The parent of a process that multiprocessing spawned, if it is instrumented."""
-    process = sys.modules.get("multiprocessing.process")
-    parent = process.parent_process() if process else None
-    if parent is None:
+    if (parent := _multiprocessing_parent()) is None:
         return None
     stem = os.path.join(journal.folder, layout.PROCESSES, f"{journal.host}-{parent.pid}-")
     paths = glob.glob(f"{glob.escape(stem)}*{layout.PROGRESS_SUFFIX}")

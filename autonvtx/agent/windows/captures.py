@@ -15,7 +15,7 @@ class Captures:
         self._discrete = discrete and bool(control.profilers)
         self._by_call = False
         self._windows: tuple[str, ...] = ()  # those that are open
-        self._open_calls = 0
+        self._open_calls = self._calls_captured = 0
         self._lock = threading.RLock()
 
     def serve_calls(self, serves: bool) -> None:
@@ -23,8 +23,14 @@ class Captures:
         self._by_call = serves and self._discrete
         self._set_windows(self._windows)
 
+    @property
+    def calls_captured(self) -> int | None:
+        """In the latest window. None if that is captured as a whole."""
+        return self._calls_captured if self._by_call else None
+
     def window_opens(self, windows: tuple[str, ...], number: int) -> None:
         self._set_windows(windows)
+        self._calls_captured = 0
         if not self._by_call:
             self._start(number)
 
@@ -59,6 +65,7 @@ class Captures:
             self._open_calls -= 1
             if self._by_call and self._control.is_running and not self._open_calls:
                 self._step_ranges.end(number, finished=True)
+                self._calls_captured += 1
                 self._control.stop(self._windows)
 
     def _start(self, number: int, title: str | None = None) -> None:

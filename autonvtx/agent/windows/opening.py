@@ -58,7 +58,8 @@ class Windows:
             elif change.state == "closed" and self._is_open:
                 self._is_open = False
                 self._gate.set_emitting(False)
-                self._log(change, step=self._last, finished=self._finished)
+                calls = self._captures.calls_captured
+                self._log(change, step=self._last, finished=self._finished, calls=calls)
                 self._captures.window_closes(change.names)
 
     def _log(self, change: Change, **fields: object) -> None:

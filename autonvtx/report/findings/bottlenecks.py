@@ -73,6 +73,12 @@ def _on_host(group: Group, cells: Comparable) -> Iterator[Finding]:
 
 
 def _on_gpu(group: Group, cells: Comparable) -> Iterator[Finding]:
+    # Leave out the steps that nsys lost on a rank that uses a GPU.
+    unknown = np.isnan(cells.take(group.tables[BUSY])[:, :, 0])
+    is_known = ~unknown[~unknown.all(axis=1)].any(axis=0)
+    cells = Comparable(cells.rows, cells.columns[is_known])
+    if len(cells.columns) < FEWEST_STEPS:
+        return
     busy, idle, exposed = (cells.take(group.tables[measure]) for measure in (BUSY, IDLE, EXPOSED))
     whole = (busy + idle).sum(axis=2)
     amount, words = _on_every_rank(idle.sum(axis=2), whole, GPU_IDLE)

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from autonvtx.common.errors import UsageError
-from autonvtx.nsys.program import find_nsys
-from autonvtx.report.model import Process, Recording
+import numpy as np
+
+from autonvtx.account.closing import losses_of
+from autonvtx.common.errors import UnreadableError, UsageError
+from autonvtx.nsys.export import EXPORT, REPORT, report_files
+from autonvtx.report.model import Activity, Array, Process, Recording
 from autonvtx.report.progress import with_progress
 from autonvtx.report.readers import logs, nsys, recorder, torch_trace
-from autonvtx.report.readers.captures import Capture, UnreadableError, join_captures
+from autonvtx.report.readers.captures import Capture, join_captures
+from autonvtx.report.readers.merging import merged
 from autonvtx.run_folder import layout
-from autonvtx.run_folder.reader import ProcessLog, Run, read_run
+from autonvtx.run_folder.reader import ProcessLog, Run, logs_at, read_run
 
-_REPORT, _EXPORT, _TRACE = ".nsys-rep", ".sqlite", ".json"
-_SOURCES = {_REPORT: "nsys", _EXPORT: "nsys", _TRACE: "torch.profiler"}
-_MOST_FAILURES = 3
+_TRACE = ".json"
 
 
 def open_recording(path: Path) -> Recording:
@@ -35,57 +39,84 @@ def _position(process: Process) -> tuple[object, ...]:
 
 def _open_file(path: Path) -> Recording:
     if not path.exists():
-        raise UsageError(f"{path} does not exist; name a run folder, a {_REPORT} or its {_EXPORT}")
-    if path.suffix not in (_REPORT, _EXPORT):
-        raise UsageError(f"{path} is not a run folder, a {_REPORT} or its {_EXPORT} export")
+        raise UsageError(f"{path} does not exist; name a run folder, a {REPORT} or its {EXPORT}")
+    if path.suffix not in (REPORT, EXPORT):
+        raise UsageError(f"{path} is not a run folder, a {REPORT} or its {EXPORT} export")
+    warnings: list[str] = []
     try:
-        captures = _read_nsys(path)
+        captures = nsys.read_report(path, warnings)
     except UnreadableError as error:
         raise UsageError(f"cannot read {path}: {error}") from None
     if not captures:
         raise UsageError(f"{path} holds no NVTX ranges and no CUDA work; trace with `-t cuda,nvtx`")
     processes = [join_captures([capture], ours=False) for capture in captures]
-    return Recording(str(path), "nsys", processes, {"hosts": captures[0].host})
-
-
-def _read_nsys(path: Path) -> list[Capture]:
-    return nsys.read_export(path) if path.suffix == _EXPORT else nsys.read_report(path, find_nsys())
+    return Recording(str(path), "nsys", processes, {"hosts": captures[0].host}, warnings)
 
 
 def _open_folder(run: Run) -> Recording:
     warnings: list[str] = []
-    processes = recorder.read_processes(run, warnings)
-    sources = {"recorder"} if processes else set()
-    captures: dict[tuple[str, int], list[Capture]] = defaultdict(list)
-    for path in with_progress(_report_files(run.folder), "reading", "reports"):
-        try:
-            found = [_read_trace(run, path)] if path.suffix == _TRACE else _read_nsys(path)
-        except UnreadableError as error:
-            warnings.append(f"cannot read {path}: {error}")
-            continue
-        sources.add(_SOURCES[path.suffix])
-        for capture in found:
-            captures[capture.host, capture.pid].append(capture)
+    recorded = recorder.read_processes(run, warnings)
+    captures, sources = _read_reports(run, warnings)
+    processes = []
     for (host, pid), parts in captures.items():
-        log = _log_of(run, host, pid)
-        process = join_captures(parts, ours=log is not None)
-        processes.append(logs.process_of(log, process.load) if log else process)
-    if not processes:
-        raise UsageError("\n".join(warnings) or _why_empty(run))
-    warnings += (f"during the run: {text}" for text in logs.failures_of(run)[:_MOST_FAILURES])
-    source = " and ".join(sorted(sources))
+        for log, own in _by_program(logs_at(run, host, pid), parts):
+            process = join_captures(own, ours=log is not None)
+            if log:
+                process = logs.process_of(log, process.load)
+            if log and (backup := recorded.pop(log.events_path, None)):
+                activity = merged(process.load(), backup.load(), process.first_step)
+                sources |= {"recorder"} if activity.host_only_steps else set()
+                process = replace(process, load=partial(_given, activity))
+            processes.append(process)
+    sources |= {"recorder"} if recorded else set()
+    losses = losses_of(run)
+    if not processes and not recorded:
+        raise UsageError("\n".join(warnings) or _why_empty(run, losses))
+    warnings += (f"during the run: {text}" for text in losses)
+    source, processes = " and ".join(sorted(sources)), [*recorded.values(), *processes]
     return Recording(str(run.folder), source, processes, logs.settings_of(run), warnings)
 
 
-def _report_files(folder: Path) -> list[Path]:
-    files = {path for path in (folder / layout.REPORTS).rglob("*") if path.suffix in _SOURCES}
-    # A report and its export are the same ranges. The export serves where there is no nsys.
-    twins = {
-        path for path in files if path.suffix == _REPORT and path.with_suffix(_EXPORT) in files
-    }
-    if twins and find_nsys():
-        twins = {path.with_suffix(_EXPORT) for path in twins}
-    return sorted(files - twins)
+def _given(activity: Activity) -> Activity:
+    return activity
+
+
+def _read_reports(
+    run: Run, warnings: list[str]
+) -> tuple[dict[tuple[str, int], list[Capture]], set[str]]:
+    """The profilers' captures by host and pid, and the names of those profilers."""
+    captures: dict[tuple[str, int], list[Capture]] = defaultdict(list)
+    folder, sources = run.folder / layout.REPORTS, set()
+    paths = sorted([*report_files(folder), *folder.rglob(f"*{_TRACE}")])
+    for path in with_progress(paths, "reading", "reports"):
+        is_trace = path.suffix == _TRACE
+        try:
+            found = [_read_trace(run, path)] if is_trace else nsys.read_report(path, warnings)
+        except UnreadableError as error:
+            warnings.append(f"cannot read {path}: {error}")
+            continue
+        sources.add("torch.profiler" if is_trace else "nsys")
+        for capture in found:
+            captures[capture.host, capture.pid].append(capture)
+    return captures, sources
+
+
+def _by_program(
+    programs: list[ProcessLog], captures: list[Capture]
+) -> Iterator[tuple[ProcessLog | None, list[Capture]]]:
+    """A process that called exec is one to the profiler, but has a log for each program."""
+    if len(programs) < 2:
+        yield next(iter(programs), None), captures
+        return
+    later_starts = [log.started_ns for log in programs[1:]]
+    for at, log in enumerate(programs):
+
+        def own(rows: Array, at: int = at) -> Array:
+            return rows.compress(np.searchsorted(later_starts, rows["start"], "right") == at)
+
+        parts = [replace(each, ranges=own(each.ranges), gpu=own(each.gpu)) for each in captures]
+        if parts := [each for each in parts if len(each.ranges) or len(each.gpu)]:
+            yield log, parts
 
 
 def _read_trace(run: Run, path: Path) -> Capture:
@@ -95,34 +126,25 @@ def _read_trace(run: Run, path: Path) -> Capture:
     raise UnreadableError("no process of this run says that it wrote it")
 
 
-def _log_of(run: Run, host: str, pid: int) -> ProcessLog | None:
-    """nsys may spell a host's name with or without its domain."""
-    same_pid = [log for log in run.processes if logs.address(log)[1] == pid]
-    exact = [log for log in same_pid if logs.address(log)[0] == host]
-    short = [log for log in same_pid if logs.address(log)[0].split(".")[0] == host.split(".")[0]]
-    # A process that called exec has a log for each program, and the last one did the work.
-    return max(exact or short, key=_started, default=None)
-
-
-def _started(log: ProcessLog) -> int:
-    return logs.typed(log.latest("process"), "wall_ns", int) or 0
-
-
-def _why_empty(run: Run) -> str:
+def _why_empty(run: Run, losses: list[str]) -> str:
     start = f"{run.folder} holds no ranges"
-    if not run.processes:
+    if not (run.processes or losses):
         return f"{start}: no Python process was instrumented; see `autonvtx doctor`"
-    if logs.settings_of(run)["steps"] != "all" and not any(
-        event.get("state") == "opened" for log in run.processes for event in log.all("window")
+    if (
+        not losses
+        and logs.settings_of(run)["steps"] != "all"
+        and not any(
+            event.get("state") == "opened" for log in run.processes for event in log.all("window")
+        )
     ):
         return f"{start}: no window opened; choose --steps that the job reaches"
-    if failures := logs.failures_of(run):
-        return f"{start}: {failures[0]}"
+    if losses:
+        return f"{start}: {'; '.join(losses)}"
     if any(log.latest("process").get("tool") == "nsys" for log in run.processes):
         return f"{start}: nsys has left no report in it; is the job still running?"
     if any(log.latest("process").get("tool") in ("nvtx", "accelerator") for log in run.processes):
         return (
             f"{start}: they went to a profiler, and no report of it is in this folder; "
-            f"point autonvtx at the profiler's own file, as in `autonvtx report NAME{_REPORT}`"
+            f"point autonvtx at the profiler's own file, as in `autonvtx report NAME{REPORT}`"
         )
     return f"{start}: no rule fired; see `autonvtx check`"

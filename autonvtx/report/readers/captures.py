@@ -34,10 +34,6 @@ _NUMBERED = re.compile(r"(step|unfinished step|rank) (-?\d{1,18})")
 _COLLECTIVE = re.compile(r"nccl|rccl|nvshmem|deep_ep", re.IGNORECASE)
 
 
-class UnreadableError(Exception):
-    """One report cannot be read. The others of its run still may be."""
-
-
 @dataclass(frozen=True)
 class Capture:
     """One process in one report. Marks are ranges of no length."""

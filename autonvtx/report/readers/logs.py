@@ -42,12 +42,6 @@ def process_of(log: ProcessLog, load: Callable[[], Activity]) -> Process:
     )
 
 
-def failures_of(run: Run) -> list[str]:
-    """What went wrong in the job's processes, and may have cost ranges."""
-    notes = (note for log in run.processes for note in log.all("note") if note.get("failure"))
-    return list(dict.fromkeys(str(note.get("text")) for note in notes))
-
-
 def settings_of(run: Run) -> dict[str, str]:
     """What could make one run differ from another, as text."""
     plan = typed(run.manifest, "plan", dict) or {}

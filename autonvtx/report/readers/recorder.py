@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 
@@ -44,8 +45,8 @@ def has_record(log: ProcessLog, position: int) -> bool:
     return bool(record["label"].any())
 
 
-def read_processes(run: Run, warnings: list[str], limit: int | None = None) -> list[Process]:
-    """With `limit`, only each process's first records are read."""
+def read_processes(run: Run, warnings: list[str], limit: int | None = None) -> dict[Path, Process]:
+    """By the path of their events. With `limit`, only each process's first records are read."""
     logs = recorded_logs(run)
     by_address = {address(log): log for log in logs}
     host_offsets = {address(log)[0]: _offset(log) for log in reversed(logs)}
@@ -74,7 +75,7 @@ def read_processes(run: Run, warnings: list[str], limit: int | None = None) -> l
             step[step == epilogue_number((address(log)[0], leader))] = NO_STEP
         return without_epilogue(activity) if log.latest("exit") else activity
 
-    return [process_of(log, partial(load, log)) for log in logs]
+    return {log.events_path: process_of(log, partial(load, log)) for log in logs}
 
 
 def _offset(log: ProcessLog) -> int:
@@ -124,6 +125,8 @@ def _interrupted_step(log: ProcessLog, activity: Activity) -> Array:
     if (
         number == NO_STEP
         or not progress.emitting
+        or log.write_error
+        or any(note.get("kind") == "limit" for note in log.all("note"))
         or not 0 < start < LARGEST
         or log.latest("identity").get("follows") is not None
         or ((steps["payload"] == number) & (steps["end"] > start)).any()

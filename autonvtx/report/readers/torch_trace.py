@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from autonvtx.common.errors import UnreadableError
 from autonvtx.report.model import GPU_OPERATION, MEMORY, NO_LAUNCH, RANGE, Label
-from autonvtx.report.readers.captures import Capture, UnreadableError, kernel_kind
+from autonvtx.report.readers.captures import Capture, kernel_kind
 from autonvtx.run_folder.layout import NO_STEP
 
 _ANNOTATION = "user_annotation"

@@ -17,7 +17,7 @@ LIBRARY = """
     def work(n): plain()
     def step(n): work(n), work(n / 2)
 """
-# No `--tool` stands for these, so the job adds to the table before the agent loads.
+# No `--tool` stands for two profilers, so the job adds to the table before the agent loads.
 TRAIN = """
     import sys
     from autonvtx.agent.session.tools import TOOLS
@@ -41,7 +41,7 @@ def rows(ranges):
 
 def test_the_recorder_and_nsys_receive_the_same_window(job, nsys):
     options = "--strict", "--rules", "app.yaml", "--steps", "3-4"
-    under_nsys(job, nsys, *options, "python", "train.py", "nsys", "record")
+    under_nsys(job, nsys, *options, "python", "train.py")
     (report,) = reports(job)
     assert steps_in(job.ranges()) == [3, 4]
     assert [r.payload for r in job.ranges() if r.name == "work"] == [3, 1.5, 4, 2.0]
@@ -52,7 +52,7 @@ def test_the_recorder_and_nsys_receive_the_same_window(job, nsys):
 def test_one_window_starts_and_stops_two_profilers(job, nsys):
     job.write("lib.py", f"\n    import torch{LIBRARY}")
     options = "--no-builtin", "--rules", "app.yaml", "--steps", "3-4"
-    under_nsys(job, nsys, *options, "python", "train.py", "nsys", "torch", "record")
+    under_nsys(job, nsys, *options, "python", "train.py", "nsys", "torch")
     (report,), (trace,) = reports(job), (job.out / "reports").glob("*-steps-3-4.json")
     names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
     assert sorted(name for name in names if name.startswith("autonvtx: step")) == [

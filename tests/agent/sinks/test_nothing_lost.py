@@ -2,16 +2,14 @@
 
 import os
 import random
-import shutil
 import signal
-import subprocess
 import time
 from collections import Counter
 
 import pytest
 
 from autonvtx.run_folder.reader import read_run
-from tests.support import needs
+from tests.support.guests import in_private_mounts
 from tests.support.jobs import AUTONVTX, PYTHON, REPOSITORY, names_in, steps_in
 from tests.support.programs import both_ways, instrumented
 
@@ -65,14 +63,6 @@ def test_after_sigkill_every_finished_range_is_there(job, either_cursor, seed):
     (log,) = read_run(job.out).processes
     assert log.progress.last in (done // 50, (done - 1) // 50)
     assert job.autonvtx("report", "run").stdout
-
-
-def in_private_mounts(job, setup, command):
-    """Runs the shell commands where they may mount file systems that nobody else sees."""
-    for flags in ("-m", "-rm"):
-        if shutil.which("unshare") and not subprocess.call(["unshare", flags, "true"]):
-            return job.execute("unshare", flags, "sh", "-ec", f'{setup}; exec "$@"', "sh", *command)
-    return needs.missing("a mount namespace")
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,11 @@ _REMEMBERED_STEP_BOUNDARIES = 1024
 class Recorder(Sink):
     """Writes one record as each range ends. A range's token is its start time."""
 
-    def __init__(self, journal: Journal, limit_mb: int) -> None:
-        self._journal = journal
-        self._limit_mb = limit_mb
+    def __init__(self, journal: Journal, is_backup: bool = False) -> None:
+        """A backup's limit is no loss by itself: the account tells if those ranges were needed."""
+        self._journal, self._is_backup = journal, is_backup
+        self._limit_mb = journal.plan.settings.record_limit_mb
+        self._last_kept: int | None = None  # the last finished step in the file
         self._ids = itertools.count(1)
         self._prepared: dict[Label, BeginEnd] = {}
         self._cursor = fastest_cursor()()
@@ -71,7 +73,11 @@ class Recorder(Sink):
             self._step_labels[finished] = self._register(label)
         label_id = self._step_labels[finished]
         end, thread = self._cursor.step_start, self._cursor.thread_id()
+        if self._journal.broken:  # Its labels and windows can no longer be stored.
+            self.abandon()
         self._write(RANGE.pack(start, end, number, number, thread, label_id))
+        if finished and not self._stopped:
+            self._last_kept = number
 
     def follow_step(self, number: int) -> None:
         if self._following or number != NO_STEP:
@@ -152,9 +158,9 @@ class Recorder(Sink):
 
     def _stop_at_limit(self) -> None:
         self._stopped = True
-        self._journal.note(
-            "limit",
-            f"the recorder reached its limit of {self._limit_mb} MB for a process and dropped "
-            "later ranges; choose fewer with --steps, or raise AUTONVTX_RECORD_LIMIT_MB",
-            failure=True,
+        after = "" if self._last_kept is None else f" after step {self._last_kept}"
+        text = (
+            f"the recorder reached its limit of {self._limit_mb} MB for a process{after} and "
+            "dropped later ranges; choose fewer with --steps, or raise AUTONVTX_RECORD_LIMIT_MB"
         )
+        self._journal.note("limit", text, failure=not self._is_backup)

@@ -1,0 +1,78 @@
+"""The account's lines about files that are missing, damaged or short, apart from any window."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from autonvtx.account import wording
+from autonvtx.account.processes import Finding, Process, who
+from autonvtx.account.stored import Stored
+from autonvtx.plan import Settings
+from autonvtx.run_folder import layout, records
+from autonvtx.run_folder.reader import Run
+
+
+def orphaned_files(run: Run) -> Iterator[Finding]:
+    """Of a process whose events are gone, not even the rank is known."""
+    known = {log.events_path.stem for log in run.processes}
+    files = (run.folder / layout.PROCESSES).glob("*") if run.manifest else ()
+    # An empty progress file alone is that of a process that was killed as it began.
+    telling = (f for f in files if f.suffix != layout.PROGRESS_SUFFIX or f.stat().st_size)
+    suffixes = layout.EVENTS_SUFFIX, layout.PROGRESS_SUFFIX, layout.RANGES_SUFFIX
+    if orphans := sorted({file.stem for file in telling if file.suffix in suffixes} - known):
+        names = wording.listed([stem + layout.EVENTS_SUFFIX for stem in orphans])
+        count = wording.counted(len(orphans), "process")
+        yield Finding(f"the record of {count} is left out; missing or damaged: {names}", True)
+
+
+def damaged_files(
+    settings: Settings, processes: Sequence[Process], stored: Stored
+) -> Iterator[Finding]:
+    by_fault: dict[str, list[Process]] = defaultdict(list)
+    for process in processes:
+        if not process.is_running and (fault := _fault(settings, process, stored)):
+            by_fault[fault].append(process)
+    for fault, those in by_fault.items():
+        yield Finding(fault.format(who=who(those)), failure=True)
+
+
+def _fault(settings: Settings, process: Process, stored: Stored) -> str | None:
+    """A sentence with `{who}` in it."""
+    log = process.log
+    if log.write_error:
+        return f"the record of {{who}} ends early: {os.strerror(log.write_error)}"
+    if log.damaged_lines or not log.events_path.with_suffix(layout.PROGRESS_SUFFIX).exists():
+        return "the .jsonl or .progress file of {who} is missing or damaged"
+    found = stored.records(process)
+    # A process that was killed inside its first range has labels, and rightly no file.
+    if found is None and (records.step_labels(log) or (log.all("label") and log.latest("exit"))):
+        return "the ranges of {who} are left out: the .ranges file is missing"
+    if found and found.is_damaged:
+        return "some ranges of {who} are left out: the .ranges or .jsonl file is damaged"
+    if settings.windows is None and process.selected and process.counts_steps:
+        return _fault_of_whole_run(settings, process, stored)
+    return None
+
+
+def _fault_of_whole_run(settings: Settings, process: Process, stored: Stored) -> str | None:
+    progress, found = process.log.progress, stored.records(process)
+    if process.tool == "record" and found and (found.steps or found.is_all):
+        steps, is_all, place = [number for _, number in found.steps], found.is_all, "the record"
+        if any(note.get("kind") == "limit" for note in process.log.all("note")):
+            return None
+    elif process.tool == "nsys" and process.has_profiler and not process.awaits_report:
+        steps, is_all, place = stored.profiled(process), True, "nsys's report"
+    elif process.tool == "nvtx" and process.has_profiler and not process.log.latest("exit"):
+        # Ray ends all its workers so, long after their last range.
+        return None if process.role else "{who} ended abruptly, so nsys may lack the last ranges"
+    else:
+        return None
+    # With --ranks or --roles, the first steps may have come before the process was selected.
+    is_all = is_all and settings.ranks is None and settings.roles is None
+    if len(steps) >= progress.finished or (progress.last in steps and not is_all):
+        return None
+    if steps and progress.last not in steps:
+        return f"{place} of {{who}} ends with step {steps[-1]}, and the job ran to {progress.last}"
+    return f"{place} of {{who}} has {len(steps):,} of {wording.counted(progress.finished, 'step')}"

@@ -1,0 +1,51 @@
+"""Finds the finished steps among the recorder's records, without numpy and in bounded memory."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from autonvtx.plan import OWN_DOMAIN, STEP_RANGE
+from autonvtx.run_folder.layout import RANGE
+from autonvtx.run_folder.reader import ProcessLog
+
+_AT_ONCE = 100_000  # records; more than a file can have unused at its end
+_LABEL = struct.Struct("<I")  # the last field of a record
+
+
+class Records(NamedTuple):
+    steps: list[tuple[int, int]]  # each one's end on the monotonic clock, and its number
+    is_damaged: bool
+    is_all: bool  # whether the whole file was looked at
+
+
+def step_labels(log: ProcessLog) -> set[int]:
+    labels = log.all("label")
+    return {e["id"] for e in labels if (e["domain"], e["name"]) == (OWN_DOMAIN, STEP_RANGE)}
+
+
+def look_into(log: ProcessLog, only_the_end: bool) -> Records:
+    """Raises OSError."""
+    known = {0, *(label["id"] for label in log.all("label"))}
+    wanted, steps = [_LABEL.pack(label) for label in step_labels(log)], []
+    count, rest = divmod(log.ranges_path.stat().st_size, RANGE.size)
+    first, is_damaged = max(0, count - _AT_ONCE) if only_the_end else 0, bool(rest)
+    with open(log.ranges_path, "rb") as file:
+        file.seek(first * RANGE.size)
+        while chunk := file.read(_AT_ONCE * RANGE.size):
+            words, per_record = len(chunk) // RANGE.size * RANGE.size, RANGE.size // _LABEL.size
+            labels = memoryview(chunk)[:words].cast("I")[per_record - 1 :: per_record]
+            is_damaged |= not known.issuperset(labels)
+            for at in sorted(at for each in wanted for at in _places(labels.tobytes(), each)):
+                _, end, number, *_ = RANGE.unpack_from(chunk, at * RANGE.size)
+                steps.append((end, number))
+    return Records(steps, is_damaged, first == 0)
+
+
+def _places(labels: bytes, label: bytes) -> Iterator[int]:
+    at = labels.find(label)
+    while at >= 0:
+        if at % _LABEL.size == 0:
+            yield at // _LABEL.size
+        at = labels.find(label, at + 1)
