@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"nsys", "older_nsys"} & set(item.fixturenames):
+        if {"nsys", "older_nsys", "oldest_nsys"} & set(item.fixturenames):
             item.add_marker(pytest.mark.nsys)
 
 
@@ -55,3 +55,8 @@ def nsys():
 @pytest.fixture(scope="session")
 def older_nsys():
     return Nsys(needs.older_nsys())
+
+
+@pytest.fixture(scope="session")
+def oldest_nsys():
+    return Nsys(needs.oldest_nsys())

@@ -12,11 +12,23 @@ import json
 import os
 import signal
 import socket
+from collections.abc import Mapping
 from typing import NoReturn
 
 from autonvtx.common import locations
 from autonvtx.launch import process
 from autonvtx.launch.relay import RELAYED
+
+_SPARE = "PYTHON_AUTONVTX_SPARE_"
+
+
+def spare_copies(environment: Mapping[str, str]) -> dict[str, str]:
+    """To add to nsys's environment. nsys 2023 drops each variable whose value has a `=`."""
+    return {
+        _SPARE + name: value.replace("%", "%25").replace("=", "%3D")
+        for name, value in environment.items()
+        if "=" in value
+    }
 
 
 def command_line(line: int, command: list[str]) -> list[str]:
@@ -40,6 +52,9 @@ def main(descriptor_of_line: str, *command: str) -> NoReturn:
     message, (news, *received), _, _ = socket.recv_fds(line, 65536, 4)
     streams, own_files, tmpdir, ignored, blocked = json.loads(message)
     environment = process.inherited_environment()
+    for spare in [name for name in environment if name.startswith(_SPARE)]:
+        value = environment.pop(spare).replace("%3D", "=").replace("%25", "%")
+        environment.setdefault(spare.removeprefix(_SPARE), value)
     environment.pop("TMPDIR", None)
     if tmpdir is not None:
         environment["TMPDIR"] = tmpdir

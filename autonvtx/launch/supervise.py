@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,9 +38,8 @@ def supervise(plan: Plan, command: Sequence[str], nsys_args: Sequence[str] = ())
             claim.give_up_folder(plan)
             raise
     else:
-        if _nsys_would_end_job(command):
-            say("nsys will end the job when the window closes; add --capture-range-end=stop")
         plan = _claim(plan, command)
+        _warn_about_users_nsys(plan, command)
         status = _run_directly(plan, command)
     succeeded = _close(plan, findings)
     if status == 0 and plan.settings.strict and not succeeded:
@@ -50,15 +48,10 @@ def supervise(plan: Plan, command: Sequence[str], nsys_args: Sequence[str] = ())
     return process.end_like(status)
 
 
-def _nsys_would_end_job(command: Sequence[str]) -> bool:
-    if not command[0].endswith("nsys"):
-        return False
-    names = {word.partition("=")[0] for word in command}
-    # `-c` is also Python's, so only its value tells.
-    triggered = "--capture-range" in names or any(
-        pair in (("-c", "nvtx"), ("-c", "cudaProfilerApi")) for pair in itertools.pairwise(command)
-    )
-    return triggered and not names & {"--capture-range-end", "--kill"}
+def _warn_about_users_nsys(plan: Plan, command: Sequence[str]) -> None:
+    from autonvtx.nsys import advice, options
+
+    advice.warn(options.in_command(command) or options.around_this_process(), plan)
 
 
 def _run_directly(plan: Plan, command: Sequence[str]) -> int:

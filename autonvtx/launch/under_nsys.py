@@ -23,12 +23,12 @@ from autonvtx.account import wording
 from autonvtx.account.processes import Finding
 from autonvtx.common.errors import UsageError
 from autonvtx.common.messages import say
-from autonvtx.launch import job_parent, process
+from autonvtx.launch import job_parent, other_hosts, process
 from autonvtx.launch.environment import job_environment
 from autonvtx.launch.relay import Relay
 from autonvtx.nsys import command as nsys_command
+from autonvtx.nsys import importer, options, reports, scratch
 from autonvtx.nsys import log as nsys_log
-from autonvtx.nsys import reports
 from autonvtx.nsys.environment import (
     CUDA_TRIGGER,
     EXTRA_OPTIONS_VARIABLE,
@@ -49,7 +49,8 @@ class NsysJob:
     """Checks at once what can be checked before the job has a folder."""
 
     def __init__(self, plan: Plan, command: Sequence[str], extra: Sequence[str]) -> None:
-        if os.environ.get(SESSION_VARIABLE) or os.path.basename(command[0]) == "nsys":
+        has_nsys = os.path.basename(command[0]) == "nsys" or options.in_command(command)
+        if has_nsys or os.environ.get(SESSION_VARIABLE):
             raise UsageError("--tool nsys would start a second nsys around this job; leave it out")
         nsys = find_nsys()
         if nsys is None:
@@ -62,6 +63,8 @@ class NsysJob:
         if self._trigger is None and plan.settings.windows is not None:
             self._trigger = choose_trigger(command[0])
         self.findings: list[Finding] = []
+        if warning := other_hosts.warning(command):
+            say(warning)
 
     def run(self, plan: Plan) -> int:
         """Returns the job's status once its reports are in the folder."""
@@ -75,23 +78,34 @@ class NsysJob:
         )
         relay = Relay(job_has_own_session=True)
         with _open_log(plan, output) as log, _scratch() as tmpdir:
+            if warning := scratch.shortage(tmpdir):
+                say(warning)
             environment["TMPDIR"] = tmpdir
             line, theirs = socket.socketpair()
             nsys, news = self._start(profile, environment, relay, log, line, theirs)
             job = _first_line(news, nsys)
             if job is None:
                 relay.dismiss()
+                scratch.end_processes(tmpdir)
                 cause = nsys_log.last_words(nsys_log.read(log.fileno()))
                 with contextlib.suppress(OSError):
                     _log_path(plan, output).unlink()
                 raise UsageError(f"nsys did not start the job: {cause}")
             process.let_go_of_streams()
             status = relay.until(_status_reader(news), job)
+            watch = scratch.Watch(tmpdir, log.fileno())
             in_background = nsys_command.writes_in_background(profile)
-            if not _wait_for_reports(nsys, line, log if in_background else None):
-                self.findings.append(Finding(f"nsys is still writing {wording.path(output)}.*"))
+            if not _wait_for_reports(nsys, line, log if in_background else None, watch):
+                text = f"nsys is still writing {wording.path(output)}.*"
+                self.findings.append(Finding(text, failure=True))
                 return status
+            if nsys.returncode:  # Its daemon may outlive a crash.
+                scratch.end_processes(tmpdir)
             try:
+                if trouble := watch.trouble():
+                    self.findings.append(Finding(trouble, failure=True))
+                    with contextlib.suppress(OSError):  # Their reports then count as missing.
+                        reports.rescue(tmpdir, output)
                 self._collect(plan, output, trigger, nsys_log.read(log.fileno()))
             except Exception as error:  # The job's status must get out whatever its folder holds.
                 self.findings.append(Finding(f"cannot name nsys's reports: {error!r}", True))
@@ -114,7 +128,7 @@ class NsysJob:
             try:
                 nsys = subprocess.Popen(
                     [*profile, *job_parent.command_line(theirs.fileno(), self._command)],
-                    env=environment,
+                    env={**environment, **job_parent.spare_copies(environment)},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -129,15 +143,15 @@ class NsysJob:
         folder, name = Path(str(plan.settings.out)), os.path.basename(output)
         captures = reports.captures_of(read_processes(folder), name)
         collector = reports.Collector(folder, name)
-        files = collector.rename_all(report_names.short_host(), captures.get(trigger, {}))
         # What nsys cannot write where it was told to, it leaves in its temporary folder.
         written = nsys_log.reports_named(log)
         strays = [p for p in written if not p.startswith(output) and os.path.exists(p)]
         if strays:
-            self.findings.append(Finding(f"nsys left reports in {wording.listed(strays)}"))
-        if any(path.suffix == reports.UNCONVERTED for path in files):
-            hint = "convert each .qdstrm with the QdstrmImporter of the same Nsight Systems version"
-            self.findings.append(Finding(f"nsys could not finish its report; {hint}"))
+            self.findings.append(Finding(f"nsys left reports in {wording.listed(strays)}", True))
+        files = collector.rename_all(report_names.short_host(), captures.get(trigger, {}))
+        for path in files:
+            if path.suffix == importer.UNCONVERTED and (why := importer.convert(path, self._nsys)):
+                self.findings.append(Finding(why, failure=True))
         whole_run = plan.settings.windows is None or trigger == "none"
         expected = 1 if whole_run else len(captures.get(trigger, ()))
         found = len(collector.found) + len(strays)
@@ -185,7 +199,7 @@ def _shares_interpreter(program: str) -> bool:
 @contextlib.contextmanager
 def _scratch() -> Iterator[str]:
     try:
-        folder = nsys_command.private_tmpdir()
+        folder = scratch.make()
     except OSError as error:
         raise UsageError(f"nsys needs a temporary folder: {error}; set TMPDIR") from None
     try:
@@ -236,7 +250,10 @@ def _status_reader(news: int) -> Callable[[], int | None]:
 
 
 def _wait_for_reports(
-    nsys: subprocess.Popen[bytes], line: socket.socket, background_log: IO[bytes] | None
+    nsys: subprocess.Popen[bytes],
+    line: socket.socket,
+    background_log: IO[bytes] | None,
+    watch: scratch.Watch,
 ) -> bool:
     """Lets the job's parent go once nsys can do without it. False if the user would not wait."""
     tell_at: float | None = time.monotonic() + _QUIET_SECONDS
@@ -250,5 +267,6 @@ def _wait_for_reports(
                 tell_at = None
                 process.forget(*_IMPATIENCE)
                 say("the job has ended; waiting for nsys to write its report (Ctrl-C to leave)")
+            watch.end_if_stuck()
             time.sleep(0.02)
     return True

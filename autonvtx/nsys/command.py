@@ -4,20 +4,13 @@ from __future__ import annotations
 
 import os
 import subprocess
-import tempfile
 from collections.abc import Sequence
 
 from autonvtx.common.errors import UsageError
 from autonvtx.nsys.environment import NVTX_TRIGGER
-from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN, Settings
+from autonvtx.nsys.options import OUR_RANGE, by_long_name
+from autonvtx.plan import Settings
 
-_LONG_NAMES = {
-    "-c": "--capture-range",
-    "-o": "--output",
-    "-p": "--nvtx-capture",
-    "-s": "--sample",
-    "-t": "--trace",
-}
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvgpu")  # Linux, WSL and Jetson
 
 
@@ -51,7 +44,7 @@ def profile_command(
     if settings.windows is not None and trigger != "none":
         options["--capture-range"] = trigger
         if trigger == NVTX_TRIGGER:
-            options["--nvtx-capture"] = f"{CAPTURE_RANGE}@{OWN_DOMAIN}"
+            options["--nvtx-capture"] = OUR_RANGE
         options["--capture-range-end"] = "stop" if captures_once(settings) else _repeat_mode(nsys)
     ours = [f"{name}={value}" for name, value in options.items() if name not in theirs]
     return [nsys, "profile", *ours, *extra]
@@ -62,20 +55,9 @@ def writes_in_background(command: Sequence[str]) -> bool:
     return any(word.endswith(":async") for word in command)
 
 
-def private_tmpdir() -> str:
-    """For nsys's TMPDIR. An nsys that ends removes the files of other versions' live sessions."""
-    return tempfile.mkdtemp(prefix="autonvtx-nsys-")
-
-
 def given_options(extra: Sequence[str]) -> dict[str, str]:
     """A user's options by their long names."""
-    options = {}
-    for word, following in zip(extra, [*extra[1:], ""], strict=False):
-        if word.startswith("--"):
-            name, _, value = word.partition("=")
-            options[name] = value or following
-        elif word.startswith("-"):
-            options[_LONG_NAMES.get(word[:2], word[:2])] = word[2:].lstrip("=") or following
+    options = by_long_name(extra)
     if "--output" in options:
         raise UsageError("--nsys-args cannot name the report; choose its folder with --out")
     traced = options.get("--trace", "nvtx")

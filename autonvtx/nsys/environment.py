@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 
 SESSION_VARIABLE = "NSYS_PROFILING_SESSION_ID"
+# The pid of the `nsys` command. NVIDIA does not document it.
+AGENT_VARIABLE = "QUADD_AGENT_PID"
 # Under an nsys that autonvtx started: the name of its output, which `capture` events repeat.
 OUTPUT_VARIABLE = "PYTHON_AUTONVTX_NSYS_OUTPUT"
 # `--nsys-args` as a JSON list, for the nsys of a worker on another node.
@@ -20,5 +22,8 @@ def attached_profiler() -> str | None:
     library = os.environ.get("NVTX_INJECTION64_PATH")
     # verl switches NVTX off by naming a file that is not there.
     if not library or (os.sep in library and not os.path.exists(library)):
+        return None
+    # Images name CUPTI for tools that may come. By itself it keeps no range.
+    if os.path.basename(os.path.realpath(library)).startswith("libcupti"):
         return None
     return os.environ.get(SESSION_VARIABLE) or "unknown"

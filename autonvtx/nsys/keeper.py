@@ -8,27 +8,44 @@ from __future__ import annotations
 
 import json
 import os
+import subprocess
 import time
 
 from autonvtx.common import locations
-from autonvtx.nsys import log
+from autonvtx.nsys import log, scratch
 
 _POLL_SECONDS = 0.2
 
 
-def command_line(handover: str, pid: int, finish: str, log_path: str | None) -> list[str]:
-    """It stays until `pid` ends or `finish` exists, and then until the log shows nsys at rest."""
-    arguments = [handover, str(pid), finish, *([log_path] if log_path else [])]
+def command_line(handover: str, pid: int, finish: str, log_path: str, lingers: bool) -> list[str]:
+    """It stays until `pid` ends or `finish` exists. If it `lingers`, then until nsys is at rest."""
+    arguments = [handover, str(pid), finish, log_path, *["linger"] * lingers]
     return [*locations.python_without_agent(__name__), *arguments]
 
 
-def main(handover: str, pid: str, finish: str, log_path: str | None = None) -> None:
+def main(handover: str, pid: str, finish: str, log_path: str, linger: str = "") -> None:
     _hand_over_environment(handover)
     _wait_for_process(pid, finish)
-    if log_path:
-        with open(log_path, "rb") as file:
-            while log.is_writing(file.fileno()):
-                time.sleep(_POLL_SECONDS)
+    _leave_watch(log_path)
+    with open(log_path, "rb") as file:
+        while linger and log.is_writing(file.fileno()):
+            time.sleep(_POLL_SECONDS)
+
+
+def _leave_watch(log_path: str) -> None:
+    """Starts a process that outlasts the keeper, and ends nsys if that hangs."""
+    environment = dict(os.environ)
+    folder = environment.pop("TMPDIR")
+    environment.pop("LD_PRELOAD", None)  # It would come under nsys too.
+    quiet = subprocess.DEVNULL
+    subprocess.Popen(
+        [*locations.python_without_agent(scratch.__name__), folder, log_path],
+        env=environment,
+        stdin=quiet,
+        stdout=quiet,
+        stderr=quiet,
+        start_new_session=True,
+    )
 
 
 def _hand_over_environment(path: str) -> None:

@@ -11,6 +11,8 @@ import time
 _STUCK_SECONDS = 300.0
 _LAG_SECONDS = 1.0
 _ROUTINE = ("[", "/", "Capture range", "Generat", "Collecting data", "Processing", "Try ", "usage:")
+_NO_IMPORT = "Importer error status"
+_FAILED_WRITE = ("No space left", "Disk quota", "WriteStreamException", "SerializeException")
 
 
 def read(descriptor: int) -> str:
@@ -22,17 +24,23 @@ def is_writing(descriptor: int) -> bool:
     text = read(descriptor).replace("\r", "\n")
     # Its progress bars, because it holds back the line "Generated" until its next message.
     written = set(re.findall(r"100%\] (.*\.nsys-rep)", text))
-    is_behind = text.count("Capture range ended") > len(written)
+    is_behind = text.count("Capture range ended") > len(written) + text.count(_NO_IMPORT)
     silence = time.time() - os.fstat(descriptor).st_mtime
     return silence < (_STUCK_SECONDS if is_behind else _LAG_SECONDS)
 
 
 def reports_named(text: str) -> list[str]:
     """The paths of the reports that nsys says it has written."""
-    return re.findall(r"^\s+(/.*\.nsys-rep)$", text, re.MULTILINE)
+    return re.findall(r"^\s+(/.*\.(?:nsys-rep|qdstrm))$", text, re.MULTILINE)
+
+
+def tells_of_failed_write(text: str) -> bool:
+    return any(sign in text for sign in _FAILED_WRITE)
 
 
 def last_words(text: str) -> str:
+    if tells_of_failed_write(text):  # Its own words are a page of C++.
+        return "nsys could not write to its disk; is TMPDIR full?"
     lines = (line.strip() for line in text.splitlines())
     told = [line for line in lines if line and not line.startswith(_ROUTINE)]
     return " ".join(told[-4:])[:500] or "nsys gave no reason"

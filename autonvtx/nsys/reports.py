@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from autonvtx.nsys.importer import UNCONVERTED
 from autonvtx.plan import Plan
 from autonvtx.run_folder import layout, report_names
 from autonvtx.run_folder.reader import ProcessLog
 from autonvtx.run_folder.spans import spans_of
 
-UNCONVERTED = ".qdstrm"  # what nsys leaves when it cannot finish a report
 REPORT_SUFFIXES = (".nsys-rep", UNCONVERTED)
 
 
@@ -52,6 +53,18 @@ def captures_of(logs: Iterable[ProcessLog], output: str) -> dict[str, dict[int, 
             elif begun and begun[-1].last is not None:
                 contents.steps.append(begun[-1].last)
     return captures
+
+
+def rescue(scratch: str, output: str) -> None:
+    """Brings home the captures that a failed nsys has left in its temporary folder.
+
+    It turns them into reports in their order, so they are those that follow its last report.
+    """
+    folder, name = os.path.split(output)
+    made = [f for f in os.listdir(folder) if f.startswith(name) and f.endswith(REPORT_SUFFIXES)]
+    streams = sorted(Path(scratch).glob(f"*{UNCONVERTED}"), key=os.path.getmtime)
+    for number, stream in enumerate(streams, len(made) + 1):
+        shutil.move(stream, f"{output}.{number}{UNCONVERTED}")
 
 
 class Collector:

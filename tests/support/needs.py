@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -36,3 +37,15 @@ def current_nsys():
 
 def older_nsys():
     return _installed_nsys(2025) or missing("nsys 2025")
+
+
+def oldest_nsys():
+    return _installed_nsys(2023) or missing("nsys 2023")
+
+
+def private_mounts():
+    """The start of a command that may mount file systems that nobody else sees."""
+    for flags in ("-m", "-rm") if shutil.which("unshare") else ():
+        if not subprocess.call(["unshare", flags, "true"]):
+            return ["unshare", flags]
+    return missing("a mount namespace")

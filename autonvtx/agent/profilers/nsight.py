@@ -17,24 +17,19 @@ from autonvtx.agent.profilers.peers import SessionState
 from autonvtx.agent.profilers.profiler import Capture, Profiler
 from autonvtx.agent.profilers.shared_triggers import SharedTriggers
 from autonvtx.agent.profilers.triggers import Trigger, Triggers
-from autonvtx.agent.sinks.nvtx import NvtxSink, load_nvtx
+from autonvtx.agent.sinks.nvtx import NvtxSink, domain_named, load_nvtx
 from autonvtx.agent.sinks.sink import Label
+from autonvtx.common import locations
+from autonvtx.nsys import advice, options
 from autonvtx.nsys.environment import CUDA_TRIGGER, NVTX_TRIGGER, SESSION_VARIABLE
 from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN
-
-_OPEN_RANGE = f"""
-import sys
-sys.path = [*filter(None, sys.path), sys.argv[1]]
-import nvtx
-domain = nvtx.get_domain({OWN_DOMAIN!r})
-domain.start_range(domain.get_event_attributes({CAPTURE_RANGE!r}))
-"""
 
 
 class Nsight(Profiler):
     def __init__(self, nvtx: NvtxSink, journal: Journal) -> None:
         self._nvtx, self._journal = nvtx, journal
         self._end_range: Callable[[], object] = lambda: None
+        advice.warn(options.around_this_process(), journal.plan)
 
     @functools.cached_property
     def _triggers(self) -> Triggers:
@@ -89,6 +84,13 @@ def _open_range_in_child() -> None:
     import subprocess
 
     home = os.path.dirname(load_nvtx().__path__[0])
-    command = [sys.executable, "-S", "-c", _OPEN_RANGE, home]  # -S: no agent there
+    command = [*locations.python_without_agent(__name__), home]
     quiet = subprocess.DEVNULL
     subprocess.run(command, stdin=quiet, stdout=quiet, stderr=quiet, timeout=60, check=True)
+
+
+def main(home_of_nvtx: str) -> None:
+    """That child."""
+    sys.path.append(home_of_nvtx)
+    domain = domain_named(OWN_DOMAIN)
+    domain.start_range(domain.get_event_attributes(CAPTURE_RANGE))

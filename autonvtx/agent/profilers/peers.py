@@ -50,7 +50,10 @@ class SessionState:
     def __init__(self, session: str) -> None:
         self._session = session
         # nsys makes this one for the session, and removes it afterwards.
-        parent = os.environ.get("NSYS_SESSION_TEMP_DIR", "")
+        parent = os.environ.get("NSYS_SESSION_TEMP_DIR") or os.path.join(
+            os.environ.get("NSYS_AGENT_TMP_DIR", "/tmp"),  # Older releases name only this.
+            f"nvidia/nsight_systems/quadd_session_{session}",
+        )
         if not os.access(parent, os.W_OK):
             parent = os.environ.get("TMPDIR") or "/tmp"
         self._folder = os.path.join(parent, f"autonvtx-{os.getuid()}-nsys-{session}")

@@ -20,6 +20,7 @@ from threading import main_thread
 from typing import Any
 
 from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.profilers.missed_windows import MissedWindows
 from autonvtx.agent.profilers.peers import POLL_SECONDS, Collection, Peer, SessionState
 from autonvtx.agent.profilers.profiler import Capture
 from autonvtx.agent.profilers.triggers import Trigger, Triggers
@@ -69,6 +70,7 @@ class SharedTriggers(Triggers):
         self._left = Capture()  # the one that this process left last
         self._left_at = 0.0
         self._expected: set[int] = set()  # ranks to wait for, even if they are still loading
+        self._missed = MissedWindows(state, journal)
 
     @_while_nsys_lasts
     def enrol(self, rank: int | None, done: Sequence[str]) -> None:
@@ -89,6 +91,7 @@ class SharedTriggers(Triggers):
         super().poll()
         if self._capture is None:
             self._settle(0)
+            self._missed.check(self._lagging)
 
     @_while_nsys_lasts
     def leave(self, capture: Capture) -> None:
@@ -102,6 +105,8 @@ class SharedTriggers(Triggers):
         self._expected = self._selected_ranks() if capture.waits_for_peers else set()
         if self._held and capture.waits_for_peers and not capture.is_final:
             self._pause_until(lambda: not self._lagging())
+        self._missed.window_left(capture)
+        self._missed.check(self._lagging)
         self._settle(_LOCK_SECONDS)
         self._state.peers()  # Raises if nsys's files, and so its ranges, went during the stop.
 
@@ -112,6 +117,7 @@ class SharedTriggers(Triggers):
         is_ending = not main_thread().is_alive()
         if self._held and not is_ending:
             self._pause_until(lambda: not any(peer.inside for peer in self._others()))
+        self._missed.check(self._lagging)
         self._settle(_LOCK_SECONDS)
         self._me.gone = is_ending or not self._held
         self._state.publish(self._me)
@@ -132,6 +138,7 @@ class SharedTriggers(Triggers):
             if is_starting and self._others():
                 time.sleep(_SPREAD_SECONDS)  # with the lock, so that all ranks go on together
         self._unfinished[trigger] = collection.number
+        self._missed.capture_joined(trigger.name, collection.number, capture)
         self._journal.event(
             "capture",
             trigger=trigger.name,

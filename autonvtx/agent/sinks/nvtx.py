@@ -14,6 +14,7 @@ from autonvtx.agent.base import libraries
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.sinks.sink import STEP, BeginEnd, Label, Sink
 from autonvtx.agent.sinks.torch_nvtx import TorchNvtxSink
+from autonvtx.nsys.environment import attached_profiler
 from autonvtx.plan import OWN_DOMAIN, UNFINISHED_STEP
 
 _OPAQUE = 0xFF000000
@@ -42,6 +43,22 @@ def load_nvtx() -> Any:
         sys.meta_path = [each for each in sys.meta_path if each is not finder]
 
 
+@functools.cache
+def domain_named(name: str) -> Any:
+    """Under a profiler, a domain that records; otherwise nvtx's dummy, which does nothing.
+
+    nvtx also gives the dummy where the profiler cannot say whether a domain is enabled, as with
+    nsys before 2025. Its `Domain.__new__` decides that, so a domain made without it records.
+    """
+    nvtx = load_nvtx()
+    domain, lib = nvtx.get_domain(name), nvtx._lib.lib
+    if not isinstance(domain, lib.Domain) and attached_profiler():
+        domain = object.__new__(lib.Domain)
+        domain.handle = lib.DomainHandle(name)
+        domain.__init__(name)
+    return domain
+
+
 def why_no_domains() -> str | None:
     """Why the nvtx package cannot be used, or None if it can."""
     if os.environ.get("NVTX_DISABLE"):
@@ -52,7 +69,10 @@ def why_no_domains() -> str | None:
         return f"{sys.executable} has no nvtx package"
     except Exception as error:
         return f"the nvtx package failed to load ({error!r})"
-    domain = nvtx.get_domain(OWN_DOMAIN) if hasattr(nvtx, "get_domain") else None
+    try:
+        domain = domain_named(OWN_DOMAIN) if hasattr(nvtx, "get_domain") else None
+    except Exception as error:
+        return f"the nvtx package cannot make a domain for this profiler ({error!r})"
     if not hasattr(domain, "get_event_attributes"):
         return "the nvtx package is too old for domains"
     return None
@@ -73,7 +93,7 @@ def _parts_of(label: Label) -> tuple[Any, Any, Callable[..., Any]]:
 
     With no profiler attached, nvtx gives None for the attributes.
     """
-    domain = load_nvtx().get_domain(label.domain)
+    domain = domain_named(label.domain)
     color = _OPAQUE | (_DEFAULT_COLOR if label.color is None else label.color)
     describe = functools.partial(domain.get_event_attributes, label.name, color, label.category)
     return *_calls_of(domain, label.overlaps), describe
@@ -115,7 +135,7 @@ class DomainSink(Sink):
             self._mark(f"role {role}")
 
     def _mark(self, message: str, payload: int | None = None) -> None:
-        domain = load_nvtx().get_domain(OWN_DOMAIN)
+        domain = domain_named(OWN_DOMAIN)
         domain.mark(domain.get_event_attributes(message, None, None, payload))
 
 

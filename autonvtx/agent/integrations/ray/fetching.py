@@ -13,7 +13,9 @@ from autonvtx.agent.integrations.ray import node_tasks
 from autonvtx.agent.integrations.ray.rpc import Exchange
 from autonvtx.agent.interface import Journal
 from autonvtx.common.messages import say
+from autonvtx.nsys import importer
 from autonvtx.nsys import log as nsys_log
+from autonvtx.nsys.program import find_nsys
 from autonvtx.nsys.reports import Collector, Contents, captures_of
 from autonvtx.run_folder import layout
 from autonvtx.run_folder.reader import ProcessLog, read_process
@@ -65,6 +67,10 @@ class Fetcher:
         }
         yield from self._copy(node, due, listing)
         self._sizes.update({name: listing[name][0] for name in due})
+        # A node may lack the importer, or a library of it, that the driver has.
+        for path in due.values():
+            if path.suffix == importer.UNCONVERTED and (why := importer.convert(path, find_nsys())):
+                self._journal.note("nsys", why, failure=True)
         is_owing = short or any(name not in self._sizes for name in reports)
         (self.owing.add if is_owing else self.owing.discard)(node)
         for log in short if is_last else ():

@@ -21,7 +21,7 @@ from autonvtx.agent.integrations.ray import environment, node_tasks
 from autonvtx.agent.interface import Core
 from autonvtx.common.errors import UsageError
 from autonvtx.nsys import command as nsys_command
-from autonvtx.nsys import keeper, reports
+from autonvtx.nsys import keeper, reports, scratch
 from autonvtx.nsys import log as nsys_log
 from autonvtx.nsys.environment import (
     CUDA_TRIGGER,
@@ -37,8 +37,9 @@ from autonvtx.run_folder import claim, layout
 _TRIGGER = "PYTHON_AUTONVTX_RAY_TRIGGER"
 _START_SECONDS = 30.0  # Ray gives a worker 60 to register.
 
-# Runs nsys in the background, and then creates the file $0 to show that it has ended.
-_DETACHED = '("$@" && rm -rf "$TMPDIR"; : > "$0") &'
+# Runs nsys in the background with the folder $1, and then creates the file $0 to show that it has
+# ended. The shell keeps its own TMPDIR, so that it is not ended with an nsys that hangs.
+_DETACHED = '(t=$1; shift; TMPDIR=$t "$@" && rm -rf "$t"; : > "$0") &'
 
 
 def enter(core: Core) -> None:
@@ -78,12 +79,11 @@ def _start_nsys(plan: Plan, has_domains: bool) -> dict[str, str]:
     )
     profile = _profile_command(nsys, plan, output, trigger, extra)
     finish = os.path.join(control, node_tasks.FINISH)
-    watched = log if nsys_command.writes_in_background(profile) else None
-    program = keeper.command_line(handover, os.getpid(), finish, watched)
+    lingers = nsys_command.writes_in_background(profile)
+    program = keeper.command_line(handover, os.getpid(), finish, log, lingers)
     with open(log, "wb") as file:
         subprocess.run(
-            ["/bin/sh", "-c", _DETACHED, done, *profile, *program],
-            env={**os.environ, "TMPDIR": nsys_command.private_tmpdir()},
+            ["/bin/sh", "-c", _DETACHED, done, scratch.make(), *profile, *program],
             stdin=subprocess.DEVNULL,
             stdout=file,
             stderr=file,
