@@ -24,6 +24,7 @@ _LONGEST_VALUE = 100_000  # Linux refuses to start a program with a variable ove
 def to_variables(plan: Plan) -> dict[str, str]:
     body = zlib.compress(json.dumps(plan.to_json(), separators=(",", ":")).encode())
     text = "/".join([__version__, *watch_lists(plan), base64.urlsafe_b64encode(body).decode()])
+    text = text.rstrip("=")  # nsys 2023 drops a variable whose value has one.
     parts = [text[at : at + _LONGEST_VALUE] for at in range(0, len(text), _LONGEST_VALUE)]
     return {_variable(index): part for index, part in enumerate(parts)}
 
@@ -32,7 +33,7 @@ def from_variables(environ: Mapping[str, str]) -> Plan:
     parts = [environ[variables.PLAN]]
     while len(parts[-1]) == _LONGEST_VALUE and _variable(len(parts)) in environ:
         parts.append(environ[_variable(len(parts))])
-    body = "".join(parts).rpartition("/")[2]
+    body = "".join(parts).rpartition("/")[2] + "=="
     return Plan.from_json(json.loads(zlib.decompress(base64.urlsafe_b64decode(body))))
 
 

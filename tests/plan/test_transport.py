@@ -9,7 +9,7 @@ def test_a_plan_arrives_whole_in_characters_that_no_shell_minds():
     plan = resolve_plan({"steps": "3-4,+7,9-", "ranks": "0,2", "roles": "a*", "out": "a 'b'"}, {})
     variables = transport.to_variables(plan)
     assert transport.from_variables(variables) == plan
-    assert all(re.fullmatch(r"[\w./,+=-]+", value) for value in variables.values())
+    assert all(re.fullmatch(r"[\w./,+-]+", value) for value in variables.values())
 
 
 def test_a_huge_plan_is_split_into_variables_that_linux_accepts():
