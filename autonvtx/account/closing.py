@@ -22,7 +22,7 @@ from autonvtx.run_folder import claim, layout, owners, report_names, requests
 from autonvtx.run_folder.reader import Run, read_run
 
 _FAILURES = "failures-"  # in control/, followed by the launcher's name
-_REPORT_SUFFIXES = (".nsys-rep", ".qdstrm", ".json")
+_REPORT_SUFFIXES = (".nsys-rep", ".json")
 
 
 @dataclass(frozen=True)
@@ -175,12 +175,13 @@ def _whereabouts(run: Run, plan: Plan, processes: Sequence[Process], lost: bool)
     if reports:
         yield f"reports in {Path(folder, layout.REPORTS)}: {wording.listed(reports)}"
     profiled = any(p.tool == "nvtx" and p.has_profiler and p.has_emitted for p in processes)
-    if profiled:
+    notes = (note for process in processes for note in process.log.all("note"))
+    if profiled and not any(note.get("kind") == "nsys" for note in notes):
         where = "the ranges are in the profiler's own report, if it wrote one"
         yield f"{where}; next: autonvtx report FILE.nsys-rep"
     if reports or any(process.log.all("label") for process in processes):
         yield f"next: autonvtx report {shlex.quote(folder)}"
     elif not processes:
         yield "next: autonvtx doctor"
-    elif lost and not profiled:
+    elif lost:
         yield f"the run's record is in {folder}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import importlib.util
 import json
 import os
@@ -95,7 +96,8 @@ class NsysJob:
             status = relay.until(_status_reader(news), job)
             watch = scratch.Watch(tmpdir, log.fileno())
             in_background = nsys_command.writes_in_background(profile)
-            if not _wait_for_reports(nsys, line, log if in_background else None, watch):
+            is_writing = functools.partial(nsys_log.is_writing, log.fileno(), output)
+            if not _wait_for_reports(nsys, line, is_writing if in_background else bool, watch):
                 text = f"nsys is still writing {wording.path(output)}.*"
                 self.findings.append(Finding(text, failure=True))
                 return status
@@ -252,14 +254,14 @@ def _status_reader(news: int) -> Callable[[], int | None]:
 def _wait_for_reports(
     nsys: subprocess.Popen[bytes],
     line: socket.socket,
-    background_log: IO[bytes] | None,
+    is_writing: Callable[[], bool],
     watch: scratch.Watch,
 ) -> bool:
     """Lets the job's parent go once nsys can do without it. False if the user would not wait."""
     tell_at: float | None = time.monotonic() + _QUIET_SECONDS
     with line:
         while nsys.poll() is None:
-            if not (background_log and nsys_log.is_writing(background_log.fileno())):
+            if not is_writing():
                 line.close()
             if tell_at is None and _IMPATIENCE & signal.sigpending():
                 return False

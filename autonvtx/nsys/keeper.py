@@ -17,18 +17,18 @@ from autonvtx.nsys import log, scratch
 _POLL_SECONDS = 0.2
 
 
-def command_line(handover: str, pid: int, finish: str, log_path: str, lingers: bool) -> list[str]:
-    """It stays until `pid` ends or `finish` exists. If it `lingers`, then until nsys is at rest."""
-    arguments = [handover, str(pid), finish, log_path, *["linger"] * lingers]
+def command_line(handover: str, pid: int, finish: str, log_path: str, output: str) -> list[str]:
+    """It stays until `pid` ends or `finish` exists. Given `output`, until nsys has written it."""
+    arguments = [handover, str(pid), finish, log_path, output]
     return [*locations.python_without_agent(__name__), *arguments]
 
 
-def main(handover: str, pid: str, finish: str, log_path: str, linger: str = "") -> None:
+def main(handover: str, pid: str, finish: str, log_path: str, output: str) -> None:
     _hand_over_environment(handover)
     _wait_for_process(pid, finish)
     _leave_watch(log_path)
     with open(log_path, "rb") as file:
-        while linger and log.is_writing(file.fileno()):
+        while output and log.is_writing(file.fileno(), output):
             time.sleep(_POLL_SECONDS)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import time
@@ -19,14 +20,21 @@ def read(descriptor: int) -> str:
     return os.fsdecode(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
 
 
-def is_writing(descriptor: int) -> bool:
+def is_writing(descriptor: int, output: str) -> bool:
     """For `repeat:async`, where nsys drops the report that it is writing when its program ends."""
     text = read(descriptor).replace("\r", "\n")
-    # Its progress bars, because it holds back the line "Generated" until its next message.
-    written = set(re.findall(r"100%\] (.*\.nsys-rep)", text))
-    is_behind = text.count("Capture range ended") > len(written) + text.count(_NO_IMPORT)
-    silence = time.time() - os.fstat(descriptor).st_mtime
-    return silence < (_STUCK_SECONDS if is_behind else _LAG_SECONDS)
+    # A report's file is empty until its last moment. nsys's words alone would not do: it holds
+    # some back, and never prints them if the next capture begins meanwhile.
+    try:
+        files = [os.stat(path) for path in glob.glob(f"{glob.escape(output)}.*nsys-rep")]
+    except OSError:  # nsys is moving one.
+        return True
+    told = set(re.findall(r"100%\] (.*\.nsys-rep)", text))  # also those that it put elsewhere
+    written = max(sum(file.st_size > 0 for file in files), len(told)) + text.count(_NO_IMPORT)
+    silence = time.time() - max(each.st_mtime for each in (os.fstat(descriptor), *files))
+    return silence < (
+        _STUCK_SECONDS if text.count("Capture range ended") > written else _LAG_SECONDS
+    )
 
 
 def reports_named(text: str) -> list[str]:

@@ -79,8 +79,8 @@ def _start_nsys(plan: Plan, has_domains: bool) -> dict[str, str]:
     )
     profile = _profile_command(nsys, plan, output, trigger, extra)
     finish = os.path.join(control, node_tasks.FINISH)
-    lingers = nsys_command.writes_in_background(profile)
-    program = keeper.command_line(handover, os.getpid(), finish, log, lingers)
+    awaited = output if nsys_command.writes_in_background(profile) else ""
+    program = keeper.command_line(handover, os.getpid(), finish, log, awaited)
     with open(log, "wb") as file:
         subprocess.run(
             ["/bin/sh", "-c", _DETACHED, done, scratch.make(), *profile, *program],
