@@ -8,19 +8,18 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
-from autonvtx.agent import probes
 from autonvtx.agent.base.introspection import (
     around,
-    defining_class,
     function_of,
     is_class,
     is_proxy,
     namespace_of,
+    static_attribute,
 )
-from autonvtx.agent.patching import aliases, deferred, wrappers
+from autonvtx.agent.patching import aliases, deferred, managers, wrappers
 from autonvtx.agent.patching.aliases import Swaps
 from autonvtx.agent.patching.deferred import DELEGATING_SHAPES
-from autonvtx.agent.patching.targets import Found
+from autonvtx.agent.patching.targets import Found, find_member
 from autonvtx.agent.probes import Args, Kwargs
 from autonvtx.agent.probes.sites import Binding, Gate, Site
 from autonvtx.plan import Plan
@@ -50,7 +49,7 @@ class Patcher:
 
     def patch(self, found: Found, binding: Binding, kind: str, swaps: Swaps) -> None:
         """Adds any new wrapper to `swaps`."""
-        if kind == "context" and found.attribute == "__enter__":
+        if kind == "context" and found.attribute in managers.EXIT_FOR:
             self._patch_manager_class(found, binding, swaps)
         else:
             _bind(self._install(found, kind, swaps), binding)
@@ -93,13 +92,16 @@ class Patcher:
         for function in list(self._in_place):
             wrappers.unwrap_in_place(function)
 
-    def wrap(self, function: Any, kind: str = "call") -> Any:
-        """The wrapper of `function`, which may be that wrapper already."""
+    def wrap(self, function: Any, kind: str = "call", exactly: bool = False) -> Any:
+        """The wrapper of `function`, which may be that wrapper already.
+
+        With `exactly`, `kind` holds even for a function that does its work after the call.
+        """
         for candidate in (function, self._wrappers.get(id(function))):
             site = site_of(candidate)
             if site and site.gate is self._gate and kind in ("call", site.shape):
                 return candidate
-        wrapper = self._new_wrapper(function, kind)
+        wrapper = self._new_wrapper(function, kind, exactly)
         self._wrappers[id(function)] = wrapper
         return wrapper
 
@@ -123,13 +125,15 @@ class Patcher:
             site.adopt = functools.partial(timed_block, site)
         elif shape == "factory":
             site.adopt = functools.partial(self._wrap_product, site)
+        elif shape in managers.EXITS:
+            site.adopt = managers.EXITS[shape](site)
         elif shape in _ADOPTERS:
             site.adopt = functools.partial(_ADOPTERS[shape], site)
         return site
 
-    def _new_wrapper(self, function: Any, kind: str) -> Any:
+    def _new_wrapper(self, function: Any, kind: str, exactly: bool) -> Any:
         shape = wrappers.shape_of(function)
-        if kind != "call" and shape in ("plain", *DELEGATING_SHAPES):
+        if exactly or (kind != "call" and shape in ("plain", *DELEGATING_SHAPES)):
             shape = kind
         site = self.new_site(shape, function)
         if type(function) in (FunctionType, functools._lru_cache_wrapper):
@@ -145,12 +149,12 @@ class Patcher:
         site.code = wrapper.__code__
         self._gate.exempt(site.code)
 
-    def _install(self, found: Found, kind: str, swaps: Swaps) -> Site:
+    def _install(self, found: Found, kind: str, swaps: Swaps, exactly: bool = False) -> Site:
         # An earlier rule of the same batch may have changed it since it was found.
         names = namespace_of(found.owner)
         value = names.get(found.attribute, found.value)
         function = function_of(value)
-        wrapper = self.wrap(function, kind)
+        wrapper = self.wrap(function, kind, exactly)
         if wrapper is not function:
             added = found.attribute not in names
             aliases.apply_patch(found.owner, found.attribute, around(value, wrapper))
@@ -185,30 +189,36 @@ class Patcher:
         return any(at < len(rules) and not rules[at].selector.pack for at, _ in selected)
 
     def _patch_manager_class(self, found: Found, binding: Binding, swaps: Swaps) -> None:
-        """For `kind: context` on a class: times from the return of `__enter__` to `__exit__`'s.
-
-        A manager that a function returns gets a proxy instead, but a class cannot be replaced.
-        """
-        cls = found.receiver or found.owner
-        owner: Any = defining_class(cls, "__exit__")
-        leaving = Found(owner, "__exit__", vars(owner)["__exit__"], found.qualname)
-        entry, exit_ = (self._install(each, "context", swaps) for each in (found, leaving))
-        if not entry.bindings:
-            blocks: dict[int, list[probes.Entered]] = {}
-
-            def entered(result: Any, args: Args, kwargs: Kwargs) -> Any:
-                blocks.setdefault(id(args[0]), []).append(probes.enter(entry.probe, args, kwargs))
-                return result
-
-            def exited(result: Any, args: Args, kwargs: Kwargs) -> Any:
-                if open_blocks := blocks.get(id(args[0])):
-                    probes.leave(open_blocks.pop())
-                    if not open_blocks:
-                        blocks.pop(id(args[0]), None)
-                return result
-
-            entry.adopt, exit_.adopt = entered, exited
+        named = found.owner if found.receiver is None else found.receiver
+        name = managers.EXIT_FOR[found.attribute]
+        if leaving := find_member(named if is_class(named) else type(named), name):
+            self._install(leaving, name, swaps, exactly=True)
+        entry = self._install(found, "context", swaps, exactly=True)
+        exit_of = functools.partial(self._exit_of, name)
+        entry.adopt = managers.ENTRIES[found.attribute](entry, exit_of)
         _bind(entry, binding)
+
+    def _exit_of(self, name: str, manager: Any) -> managers.Exit | None:
+        """What ends this manager's block. A subclass's own `__exit__` is patched now."""
+        if (maker := self._gate.maker) is None:
+            return None
+        try:
+            # With class methods, `manager` is the class.
+            cls = manager if is_class(manager) and hasattr(manager, name) else type(manager)
+            function = function_of(static_attribute(cls, name))
+            site = site_of(function)
+            if (site is None or site.shape != name) and (leaving := find_member(cls, name)):
+                site = self._install(leaving, name, Swaps(), exactly=True)
+                if type(function) is FunctionType and wrappers.site_in(function) is None:
+                    # The `with` statement under way has looked it up already.
+                    swaps, wrapper = Swaps(), self.wrap(function, name)
+                    self.move_into(function, wrapper)
+                    swaps.add(wrapper, function)
+                    self._put_back(swaps)
+        except Exception as error:
+            maker.error(error)
+            return None
+        return site.adopt if site and isinstance(site.adopt, managers.Exit) else None
 
 
 def _bind(site: Site, binding: Binding) -> None:

@@ -8,8 +8,10 @@ from typing import Any
 from autonvtx.agent import probes
 from autonvtx.agent.base import libraries
 from autonvtx.agent.base.introspection import defining_class
+from autonvtx.agent.patching.blocks import OpenBlocks
 from autonvtx.agent.patching.deferred import DELEGATING_SHAPES
-from autonvtx.agent.probes import Args, Entered, Kwargs
+from autonvtx.agent.patching.managers import EXITS
+from autonvtx.agent.probes import Args, Kwargs
 from autonvtx.agent.probes.sites import Site
 
 _wrapt = libraries.load("wrapt")
@@ -29,7 +31,7 @@ class CallableProxy(_Proxy):  # type: ignore[misc]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         site, function = self._self_site, self.__wrapped__
         every = self._self_receiver + args
-        if site.shape in DELEGATING_SHAPES:
+        if site.shape in DELEGATING_SHAPES or site.shape in EXITS:
             return site.adopt(lambda *_, **__: function(*args, **kwargs), every, kwargs)
         if site.adopt is not None:
             return site.adopt(function(*args, **kwargs), every, kwargs)
@@ -74,15 +76,14 @@ class _Block(_Proxy):  # type: ignore[misc]
     def __init__(self, wrapped: Any, site: Site, args: Args, kwargs: Kwargs) -> None:
         super().__init__(wrapped)
         self._self_call = site, args, kwargs
-        self._self_open: list[Entered] = []
+        self._self_open = OpenBlocks()
 
     def _self_begin(self) -> None:
         site, args, kwargs = self._self_call
-        self._self_open.append(probes.enter(site.probe, args, kwargs))
+        self._self_open.begin(self, probes.enter(site.probe, args, kwargs))
 
     def _self_end(self, failed: bool) -> None:
-        if self._self_open:
-            (probes.fail if failed else probes.leave)(self._self_open.pop())
+        self._self_open.end(self, failed)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__wrapped__.__reduce_ex__(protocol)
@@ -98,10 +99,13 @@ class _SyncBlock(_Block):
             raise
 
     def __exit__(self, *exception: Any) -> Any:
+        failed = True
         try:
-            return self.__wrapped__.__exit__(*exception)
+            result = self.__wrapped__.__exit__(*exception)
+            failed = exception[0] is not None
+            return result
         finally:
-            self._self_end(exception[0] is not None)
+            self._self_end(failed)
 
 
 class _AsyncBlock(_Block):
@@ -114,10 +118,13 @@ class _AsyncBlock(_Block):
             raise
 
     async def __aexit__(self, *exception: Any) -> Any:
+        failed = True
         try:
-            return await self.__wrapped__.__aexit__(*exception)
+            result = await self.__wrapped__.__aexit__(*exception)
+            failed = exception[0] is not None
+            return result
         finally:
-            self._self_end(exception[0] is not None)
+            self._self_end(failed)
 
 
 @functools.lru_cache(maxsize=256)

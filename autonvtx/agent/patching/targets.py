@@ -119,8 +119,10 @@ class Target:
         elif held := _held_function(value, qualname):
             search.found.append(held)
         elif is_class(value):
-            if self.selector.kind == "context" and defining_class(value, "__enter__"):
-                search.found += _member(value, "__enter__", qualname, suffix=False)
+            entries = [name for name in ("__enter__", "__aenter__") if defining_class(value, name)]
+            if self.selector.kind == "context" and entries:
+                for entry in entries:
+                    search.found += _member(value, entry, qualname, suffix=False)
             else:
                 search.problem = f"{qualname} is a class; name a method, or {qualname}.*"
         elif not callable(function):
@@ -241,6 +243,11 @@ def _held_function(holder: object, qualname: str) -> Found | None:
     """The user's function inside a `@ray.remote` task, if `holder` is one."""
     name = remote.task_function(holder)
     return Found(holder, name, namespace_of(holder)[name], qualname) if name else None
+
+
+def find_member(cls: type, name: str) -> Found | None:
+    """None if the class lacks it, or cannot be patched."""
+    return next(iter(_member(cls, name, "")), None) if defining_class(cls, name) else None
 
 
 def _member(owner: Any, name: str, prefix: str, suffix: bool = True) -> list[Found]:

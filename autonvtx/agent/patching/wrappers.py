@@ -48,13 +48,13 @@ return @result
 _ADOPTING = """
 if @site.compiling() or @site.adopt is None:
     return {call}
-return @site.adopt({call}, {arguments})
+return {wait}@site.adopt(@original({passed}), {arguments})
 """
-# For a decorator that returns a coroutine or generator: `site.adopt` makes the call itself.
+# For `__exit__`, or a decorator that returns a coroutine or generator: `site.adopt` makes the call.
 _DELEGATING = """
 if @site.compiling() or @site.adopt is None:
     return {call}
-return @site.adopt(@original, {arguments})
+return {wait}@site.adopt(@original, {arguments})
 """
 _GENERATOR = """
 if @site.compiling() or @site.adopt is None:
@@ -87,6 +87,8 @@ _BODIES = {
     "coroutine": _TIMED,
     "returns coroutine": _DELEGATING,
     "returns generator": _DELEGATING,
+    "__exit__": _DELEGATING,
+    "__aexit__": _DELEGATING,
     "generator": _GENERATOR,
     "async generator": _ASYNC_GENERATOR,
 }
@@ -176,7 +178,8 @@ def _like(model: Any, code: CodeType, closure: Any, names: Any = None) -> Functi
 
 
 def _code_for(code: CodeType, shape: str, in_place: bool) -> CodeType:
-    template = _template(shape, *_parameters(code), code.co_freevars, in_place)
+    awaits = bool(code.co_flags & inspect.CO_COROUTINE)
+    template = _template(shape, awaits, *_parameters(code), code.co_freevars, in_place)
     own_code = template.replace(
         co_varnames=code.co_varnames[: code.co_argcount] + template.co_varnames[code.co_argcount :],
         co_name=code.co_name,
@@ -209,16 +212,25 @@ def _parameters(code: CodeType) -> tuple[str, str, str]:
 
 @functools.lru_cache(maxsize=512)
 def _template(
-    shape: str, declared: str, passed: str, arguments: str, free: tuple[str, ...], in_place: bool
+    shape: str,
+    awaits: bool,
+    declared: str,
+    passed: str,
+    arguments: str,
+    free: tuple[str, ...],
+    in_place: bool,
 ) -> CodeType:
     """Compiles a wrapper's body, nested in a function so that its state is in closure cells."""
     body = _BODIES.get(shape, _ADOPTING)
     if in_place:
         body = f"@site = {_GLOBAL_SITE}\n@original = @site.function{body}"
-    call = f"{'await ' if shape == 'coroutine' else ''}@original({passed})"
-    lines = body.format(call=call, arguments=arguments).replace("@", "_autonvtx_").splitlines()
+    wait = "await " if awaits else ""
+    body = body.format(
+        call=f"{wait}@original({passed})", wait=wait, passed=passed, arguments=arguments
+    )
+    lines = body.replace("@", "_autonvtx_").splitlines()
     outer = ", ".join(sorted(free if in_place else {SITE, ORIGINAL, *free}))
-    keyword = "async def" if shape in ("coroutine", "async generator") else "def"
+    keyword = "async def" if awaits or shape == "async generator" else "def"
     source = [
         f"def outer({outer}):",
         f" {keyword} _autonvtx_wrapper({declared}):",

@@ -8,8 +8,9 @@ from typing import Any, TypeVar, cast
 
 from autonvtx.agent import boot, probes
 from autonvtx.agent.base.introspection import around, function_of
+from autonvtx.agent.patching.blocks import OpenBlocks
 from autonvtx.agent.patching.patcher import Patcher, site_of
-from autonvtx.agent.probes import Entered, Probe, arguments
+from autonvtx.agent.probes import Probe, arguments
 from autonvtx.agent.probes.sites import GATE, Binding, Site
 from autonvtx.agent.session.probe_maker import OVERLAPPING_SHAPES
 from autonvtx.agent.sinks.rule_ranges import LONGEST_NAME, MOST_NAMES
@@ -21,6 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MOST_BLOCKS = 16 * MOST_NAMES
 _block_sites: dict[Label, Site] = {}
+_open = OpenBlocks()  # Not in each object, which a job may copy or pickle inside its block.
 
 
 class annotate:
@@ -46,7 +48,6 @@ class annotate:
             self._payload = None
         rgb = parse_color(color) if isinstance(color, str) else color
         self._style = str(domain), category, rgb
-        self._open: list[Entered] = []
         if boot.current:
             boot.current.agent()
 
@@ -59,17 +60,18 @@ class annotate:
         return cast(Function, around(function, wrapper))
 
     def __enter__(self) -> None:
+        if GATE.maker is None:
+            return
         label = self._label(self._name or "block", overlaps=True)
         if label not in _block_sites and len(_block_sites) >= _MOST_BLOCKS:
             label = self._label("block", overlaps=True)
         if (site := _block_sites.get(label)) is None:
             site = _block_sites[label] = Site(GATE, "context", None)
             _bind(site, label, None)
-        self._open.append(probes.enter(site.probe, (self._payload,), {}))
+        _open.begin(self, probes.enter(site.probe, (self._payload,), {}))
 
     def __exit__(self, *exception: object) -> None:
-        if self._open:
-            probes.leave(self._open.pop())
+        _open.end(self, failed=False)
 
     def _label(self, name: str, overlaps: bool) -> Label:
         domain, category, color = self._style

@@ -1,0 +1,102 @@
+"""`kind: context` on a class: times from the return of `__enter__` to the end of `__exit__`.
+
+A manager that a function returns gets a proxy instead, but a class cannot be replaced. So both
+methods get a wrapper, and the classes here are those wrappers' `Site.adopt`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from autonvtx.agent import probes
+from autonvtx.agent.patching.blocks import OpenBlocks, Visit, visit_to
+from autonvtx.agent.probes import Args, Entered, Kwargs
+from autonvtx.agent.probes.sites import Site
+
+EXIT_FOR = {"__enter__": "__exit__", "__aenter__": "__aexit__"}
+
+_in_async_entry: set[Visit] = set()
+
+
+class Exit:
+    """Ends the blocks of every `__enter__` that led here, as classes may share either method."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._blocks: dict[Site, OpenBlocks] = {}
+
+    def expect(self, entry: Site, manager: object, entered: Entered) -> None:
+        blocks = self._blocks.get(entry) or self._blocks.setdefault(entry, OpenBlocks())
+        blocks.begin(manager, entered)
+
+    def __call__(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
+        own = probes.enter(self._site.probe, args, kwargs)  # A rule may name `__exit__` itself.
+        try:
+            result = function(*args, **kwargs)
+        except BaseException:
+            self._end(own, args, raised=True)
+            raise
+        return self._after(result, own, args)
+
+    def _after(self, result: Any, own: Entered, args: Args) -> Any:
+        self._end(own, args, raised=False)
+        return result
+
+    def _end(self, own: Entered, args: Args, raised: bool) -> None:
+        (probes.fail if raised else probes.leave)(own)
+        failed = raised or (len(args) > 1 and args[1] is not None)
+        for blocks in reversed(list(self._blocks.values())) if args else ():
+            blocks.end(args[0], failed)
+
+
+class AsyncExit(Exit):
+    async def _after(self, result: Awaitable[Any], own: Entered, args: Args) -> Any:
+        try:
+            value = await result
+        except BaseException:
+            self._end(own, args, raised=True)
+            raise
+        return super()._after(value, own, args)
+
+
+# By the shape of their sites, which is the method's name.
+EXITS = {"__exit__": Exit, "__aexit__": AsyncExit}
+
+
+class Entry:
+    def __init__(self, site: Site, exit_of: Callable[[object], Exit | None]) -> None:
+        """`exit_of` gives what will end a manager's block."""
+        self._site, self._exit_of = site, exit_of
+
+    def __call__(self, result: Any, args: Args, kwargs: Kwargs) -> Any:
+        if args and self._is_meant(args[0]) and (exit_ := self._exit_of(args[0])):
+            # An `__aenter__` that calls `__enter__` makes one block, not two.
+            is_part = _in_async_entry and visit_to(args[0]) in _in_async_entry
+            entered = None if is_part else probes.enter(self._site.probe, args, kwargs)
+            exit_.expect(self._site, args[0], entered)
+        return result
+
+    def _is_meant(self, manager: object) -> bool:
+        """False for a class that only shares this method with the one that a rule names."""
+        for binding in self._site.bindings:
+            if binding.receiver is None:
+                return True
+            for each in (manager, *type(manager).__mro__):
+                if each is binding.receiver:
+                    return True
+        return False
+
+
+class AsyncEntry(Entry):
+    async def __call__(self, result: Awaitable[Any], args: Args, kwargs: Kwargs) -> Any:
+        visit = visit_to(args[0] if args and self._is_meant(args[0]) else None)
+        _in_async_entry.add(visit)
+        try:
+            value = await result
+        finally:
+            _in_async_entry.discard(visit)
+        return super().__call__(value, args, kwargs)
+
+
+ENTRIES = {"__enter__": Entry, "__aenter__": AsyncEntry}
