@@ -31,7 +31,7 @@ def choose_folder(plan: Plan, command: Sequence[str]) -> Plan:
     wanted = os.path.abspath(plan.settings.out or _default_folder(command))
     for copy in itertools.count(1):
         folder = wanted if copy == 1 else f"{wanted}-{copy}"
-        me = Owner.this_process(copy)
+        me = Owner.this_process(copy, command)
         if _may_use(folder, plan, me):
             break
     return replace(plan, settings=replace(plan.settings, out=folder), run_id=str(me))
@@ -47,7 +47,8 @@ def ensure_folder(plan: Plan, command: Sequence[str]) -> None:
             say(remark)
     else:
         manifest = _manifest(folder)
-        if manifest and manifest.get("run_id") != plan.run_id and not _same_job(manifest, plan):
+        is_anothers = manifest and manifest.get("run_id") != plan.run_id
+        if is_anothers and not _same_job(manifest, plan, Owner.parse(plan.run_id)):
             raise FileExistsError(errno.EEXIST, TAKEN, folder)
     for name in (layout.CONTROL, layout.PROCESSES, layout.REPORTS):
         os.makedirs(os.path.join(folder, name), exist_ok=True)
@@ -157,10 +158,12 @@ def _may_use(folder: str, plan: Plan, me: Owner) -> bool:
     if not os.path.lexists(os.path.join(folder, layout.MANIFEST)):
         return True
     manifest = _manifest(folder)
-    if not _same_job(manifest, plan):
-        return False
     present = owners.roll_call(folder)
     in_my_place = [owner for owner in present if (owner.host, owner.task) == (me.host, me.task)]
+    # The tasks of one srun may run different commands, but a task's second command is another job.
+    is_second = bool(in_my_place) and owners.one_of_many_tasks()
+    if not _same_job(manifest, plan, me, as_peer=not is_second):
+        return False
     if in_my_place:
         return all(
             not present[owner] and owner.pid != me.pid and owner.may_be_running()
@@ -173,8 +176,10 @@ def _may_use(folder: str, plan: Plan, me: Owner) -> bool:
     return recent and not any(left or not o.may_be_running() for o, left in present.items())
 
 
-def _same_job(manifest: dict[str, Any], plan: Plan) -> bool:
-    return manifest.get("job") == _job_key(plan)
+def _same_job(manifest: dict[str, Any], plan: Plan, me: Owner | None, as_peer: bool = True) -> bool:
+    first = Owner.parse(str(manifest.get("run_id")))
+    belongs = me is None or first is None or me.belongs_with(first, as_peer)
+    return belongs and manifest.get("job") == _job_key(plan)
 
 
 def _job_key(plan: Plan) -> str:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import os
 import re
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from autonvtx.run_folder import layout
+from autonvtx.run_folder.kinship import Kinship
 
 _JOINED, _LEFT = "joined-", "left-"
 _CLOCK_SLACK_NS = 2_000_000_000
@@ -25,20 +27,37 @@ class Owner(NamedTuple):
     task: int  # the scheduler's number for it; 0 without a scheduler
     copy: int  # 2 if the run is in DIR-2 because DIR was taken; otherwise 1
     host: str
+    # Part of the name, since the process that creates the folder may be a child of the owner.
+    kinship: Kinship | None = None
 
     def __str__(self) -> str:
-        return "-".join(map(str, self))
+        return "-".join(map(str, self[:-1])) + (f"+{self.kinship}" if self.kinship else "")
 
     @classmethod
-    def this_process(cls, copy: int = 1) -> Owner:
-        return cls(time.time_ns() // 10**6, os.getpid(), _number(_TASK_VARIABLES), copy, host())
+    def this_process(cls, copy: int = 1, command: Sequence[str] = ()) -> Owner:
+        task, tasks = _number(_TASK_VARIABLES), _number(_TASK_COUNT_VARIABLES)
+        # Under Slurm, only the remote tasks of an mpirun have a step.
+        name = os.environ.get("PMIX_NAMESPACE") or scheduler_launch()
+        launch = f"{name}/{tasks}" if one_of_many_tasks() else ""
+        kinship = Kinship.of(command, launch, task) if command else None
+        return cls(time.time_ns() // 10**6, os.getpid(), task, copy, host(), kinship)
 
     @classmethod
     def parse(cls, run_id: str) -> Owner | None:
-        match = re.fullmatch(r"(\d+)-(\d+)-(\d+)-(\d+)-(.*)", run_id)
+        match = re.fullmatch(r"(\d+)-(\d+)-(\d+)-(\d+)-([^+]*)\+?(.*)", run_id)
         if match is None:
             return None
-        return cls(int(match[1]), int(match[2]), int(match[3]), int(match[4]), match[5])
+        started_ms, pid, task, copy = map(int, match.groups()[:4])
+        return cls(started_ms, pid, task, copy, match[5], Kinship.parse(match[6]))
+
+    def belongs_with(self, other: Owner, as_peer: bool = True) -> bool:
+        """Whether they run one command or, `as_peer`, are ranks of one group."""
+        mine, theirs = self.kinship, other.kinship
+        if mine is None or theirs is None:
+            return True
+        return mine.runs_the_same(theirs, self.host != other.host) or (
+            as_peer and mine.is_peer(theirs)
+        )
 
     def may_be_running(self) -> bool:
         return self.host != host() or is_alive(self.pid, self.started_ms * 10**6)

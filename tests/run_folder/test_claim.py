@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,9 @@ import pytest
 from autonvtx.plan import Plan, Settings, Window
 from autonvtx.run_folder import claim, owners
 from autonvtx.run_folder.reader import read_manifest
+from tests.support.guests import wait_until
+from tests.support.jobs import AUTONVTX, recorded_ranges, steps_in
+from tests.support.stepping import WITH_RULES, train, write_stepping_job
 
 COMMAND = ["python", "train.py"]
 
@@ -21,7 +25,9 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     for name in list(os.environ):
-        if name.startswith(("SLURM_", "OMPI_", "PMI", "PBS_", "LSB_")):
+        if name.startswith(("SLURM_", "OMPI_", "PMI", "PBS_", "LSB_", "MASTER_")) or name.endswith(
+            "RANK"
+        ):
             monkeypatch.delenv(name)
 
 
@@ -29,14 +35,14 @@ def scratch(tmp_path, monkeypatch):
 def arrive(monkeypatch):
     """Claims `--out run` as a launcher on `host` would."""
 
-    def claim_as(host="a", steps=3, **environment):
+    def claim_as(host="a", steps=3, command=COMMAND, **environment):
         with monkeypatch.context() as patch:
             patch.setattr(owners, "host", lambda: host)
             for name, value in environment.items():
                 patch.setenv(name, str(value))
             asked = Plan(Settings(windows=(Window(steps, steps),), out=os.path.abspath("run")))
-            plan = claim.choose_folder(asked, COMMAND)
-            claim.ensure_folder(plan, COMMAND)
+            plan = claim.choose_folder(asked, command)
+            claim.ensure_folder(plan, command)
         return plan
 
     return claim_as
@@ -94,6 +100,82 @@ def test_other_settings_or_another_scheduler_job_never_share(arrive):
     assert folder(arrive("b", steps=4, SLURM_JOB_ID=1)) == "run-2"
     assert folder(arrive("b", SLURM_JOB_ID=2)) == "run-3"
     assert folder(arrive("b", SLURM_JOB_ID=1, SLURM_RESTART_COUNT=1)) == "run-4"
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("torchrun --node_rank=0 t.py", "torchrun --node_rank=1 t.py"),
+        ("/a/bin/torchrun t.py", "/b/bin/torchrun --node-rank 1 t.py"),
+        ("accelerate launch --machine_rank 0 t.py", "accelerate launch --machine_rank 1 t.py"),
+        ("python t.py --local_rank 0 --gpu 0", "python t.py --local_rank 1 --gpu 1"),
+        ("python t.py trainer.node_rank=0", "python t.py trainer.node_rank=1"),
+        ("env RANK=0 CUDA_VISIBLE_DEVICES=0 t", "env RANK=1 CUDA_VISIBLE_DEVICES=1 t"),
+        ("sh -c 'torchrun --node_rank 0 t.py'", "sh -c 'torchrun --node_rank 1 t.py'"),
+        ("torchrun --rdzv-endpoint=localhost:99 t.py", "torchrun --rdzv-endpoint=a:99 t.py"),
+        ("bash start.sh 0", "bash start.sh 1"),
+    ],
+)
+def test_nodes_whose_commands_say_which_they_are_share_the_folder(arrive, first, second):
+    arrive("a", command=shlex.split(first))
+    assert folder(arrive("b", command=shlex.split(second))) == "run"
+
+
+@pytest.mark.parametrize("environment", [{}, {"SLURM_JOB_ID": 9}, {"RANK": 0, "MASTER_ADDR": "a"}])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("python train.py", "python evaluate.py"),
+        ("python t.py --seed 1", "python t.py --seed 2"),
+        ("python t.py --lora_rank 8", "python t.py --lora_rank 16"),
+        ("python t.py lora.rank=8", "python t.py lora.rank=16"),
+        ("torchrun --node_rank 0 a.py", "torchrun --node_rank 1 b.py"),
+        ("torchrun --rdzv-endpoint=a:98 t.py", "torchrun --rdzv-endpoint=a:99 t.py"),
+    ],
+)
+def test_different_commands_never_share(arrive, first, second, environment):
+    arrive("a", command=first.split(), **environment)
+    assert [folder(arrive(h, command=second.split(), **environment)) for h in "bc"] == ["run-2"] * 2
+
+
+def test_without_ranks_another_gpu_is_another_job(arrive):
+    arrive("a", command=["t", "--gpu", "0"])
+    assert folder(arrive("b", command=["t", "--gpu", "1"])) == "run-2"
+
+
+@pytest.mark.parametrize(
+    ("rank", "shared"),
+    [
+        ("SLURM_PROCID", {"SLURM_JOB_ID": 9, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2}),
+        ("OMPI_COMM_WORLD_RANK", {"PMIX_NAMESPACE": "x", "OMPI_COMM_WORLD_SIZE": 2}),
+        ("PMI_RANK", {"PMI_SIZE": 2}),
+        ("RANK", {"MASTER_ADDR": "a", "MASTER_PORT": 99}),
+    ],
+)
+def test_ranks_that_the_environment_ties_together_share_whatever_they_run(arrive, rank, shared):
+    arrive("a", command=["learner"], **shared, **{rank: 0})
+    assert folder(arrive("b", command=["actor"], **shared, **{rank: 1})) == "run"
+
+
+def test_a_command_that_loses_the_race_for_the_folder_is_not_mixed_in(arrive):
+    asked = Plan(Settings(windows=(Window(3, 3),), out=os.path.abspath("run")))
+    other, same = (claim.choose_folder(asked, command) for command in (["other"], COMMAND))
+    arrive()
+    claim.ensure_folder(same, ["python", "-c", "a child of that command"])
+    with pytest.raises(FileExistsError):
+        claim.ensure_folder(other, ["other"])
+
+
+def test_two_commands_side_by_side_get_a_folder_each(job):
+    write_stepping_job(job)
+    first = job.start(*AUTONVTX, "run", "--out", "run", *WITH_RULES, *train(2, 0, "2=input()"))
+    wait_until((job.out / "run.json").exists)
+    assert (
+        "this one is in run-2" in job.run(*WITH_RULES, *train(3, 0, "2=input()"), stdin="\n").stderr
+    )
+    first.communicate("\n")
+    assert steps_in(job.ranges()) == [1, 2]
+    assert steps_in(recorded_ranges(job.folder / "run-2")) == [1, 2, 3]
 
 
 def test_a_late_task_joins_its_srun_but_the_next_srun_does_not(arrive):
