@@ -24,8 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if not 1 <= arguments.next <= _MOST_STEPS:
         raise UsageError(f"--next takes a number of steps from 1 to {_MOST_STEPS:,}")
-    window = ask_for_steps(arguments.run, arguments.next)
+    window, doubt = ask_for_steps(arguments.run, arguments.next)
     steps = wording.steps(window.first, window.last or window.first)
-    say(f"the job will capture {steps}{' of this launch' if window.relative else ''}")
+    if doubt:
+        say("no step has been counted yet, and nothing is captured until steps are")
+        say(f"if the job is still loading, it will capture {steps} of this launch")
+        say(f"if it is training already, {doubt}")
+    else:
+        say(f"the job will capture {steps}")
     say(f"after that: autonvtx report {shlex.quote(wording.path(arguments.run))}")
     return 0

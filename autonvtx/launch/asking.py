@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from autonvtx.account import wording
 from autonvtx.account.processes import processes_of
 from autonvtx.common.errors import UsageError
 from autonvtx.nsys import command as nsys_command
-from autonvtx.plan import Plan, Window
+from autonvtx.plan import USER_STEP_PRIORITY, Plan, Window
 from autonvtx.run_folder import layout, owners, requests
 from autonvtx.run_folder.layout import Progress
 from autonvtx.run_folder.reader import read_progress, read_run
@@ -20,19 +21,29 @@ _WATCHING_SECONDS = 0.3
 _NOTICE_SECONDS = 4 * requests.POLL_SECONDS
 
 
-def ask_for_steps(folder: Path, count: int) -> Window:
+class Request(NamedTuple):
+    window: Window
+    doubt: str | None  # while no step has been counted: what to do if that stays so
+
+
+def ask_for_steps(folder: Path, count: int) -> Request:
     run = read_run(folder)
     try:
-        settings = Plan.from_json(run.manifest["plan"]).settings
+        plan = Plan.from_json(run.manifest["plan"])
     except (KeyError, TypeError):
         raise UsageError(f"{folder} was written by another version of autonvtx") from None
-    running = owners.still_running(str(folder))
+    settings, running = plan.settings, owners.still_running(str(folder))
     if not running:
         raise UsageError(f"the job of {folder} has ended")
     if settings.windows is None:
         raise UsageError("this job emits all its steps already; next time use --steps manual")
     if settings.tool == "nsys" and nsys_command.captures_once(settings):
         raise UsageError("this job's nsys takes its one window only; next time use --steps manual")
+    if not plan.step_sources:
+        raise UsageError(
+            "this job cannot count steps: it has no `step:` rule, and no pack that counts them; "
+            "next time name its step function in a `step:` rule"
+        )
     paths = [
         process.log.events_path.with_suffix(layout.PROGRESS_SUFFIX)
         for process in processes_of(run, running)
@@ -53,7 +64,21 @@ def ask_for_steps(folder: Path, count: int) -> Window:
         raise UsageError(
             f"cannot write {where}: {error.strerror}; ask as the job's owner"
         ) from None
-    return window
+    return Request(window, _advice(plan) if window.relative else None)
+
+
+def _advice(plan: Plan) -> str:
+    for source in plan.step_sources:
+        if source.priority >= USER_STEP_PRIORITY:  # It silences the packs' counting.
+            rule = source.marks[0].selector
+            return (
+                f"your step rule {rule.target} ({wording.path(rule.origin)}) may match nothing "
+                "that it calls; try the rule with `autonvtx check`, and start the job again"
+            )
+    return (
+        "it may use no optimizer or trainer that autonvtx knows; "
+        "start it again with its step function named in a `step:` rule"
+    )
 
 
 def next_window(progress: list[Progress], earlier: list[Window], count: int, notice: int) -> Window:

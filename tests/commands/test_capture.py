@@ -31,6 +31,7 @@ def finished_steps(job):
 
 def ask(job, count):
     answer = job.autonvtx("capture", job.out, "--next", count).stderr
+    assert "counted yet" not in answer
     first = int(re.search(r"will capture steps? (\d+)", answer)[1])
     return list(range(first, first + count))
 
@@ -73,6 +74,39 @@ def test_a_request_that_the_job_never_reaches_is_in_the_account(job):
     assert ask(job, 1) == [4]
     assert "window 4 never opened: the job ended after step 2" in launcher.communicate("\n")[1]
     assert launcher.returncode == 3
+
+
+def start_waiting(job, *arguments):
+    launcher = job.start(*AUTONVTX, "run", "--out", job.out, "--steps", "manual", *arguments)
+    launcher.stdout.readline()
+    return launcher
+
+
+WAITING = "print(flush=True); input()"
+
+
+def test_a_job_that_is_loading_takes_a_request_with_a_warning(job):
+    write_stepping_job(job)
+    launcher = start_waiting(job, *WITH_RULES, *train(5, 0, f"0={WAITING}"))
+    answer = job.autonvtx("capture", job.out, "--next", 2).stderr
+    assert "no step has been counted yet" in answer
+    assert "if the job is still loading, it will capture steps 3-4 of this launch" in answer
+    assert "your step rule __main__:train_step (rules.yaml:5)" in answer
+    launcher.communicate("\n")
+    assert steps_in(job.ranges()) == [3, 4]
+
+
+def test_a_job_that_has_counted_no_step_is_told_about_step_rules(job):
+    launcher = start_waiting(job, "python", "-c", WAITING)
+    answer = job.autonvtx("capture", job.out).stderr
+    assert "no step has been counted yet" in answer and "in a `step:` rule" in answer
+    launcher.communicate("\n")
+
+
+def test_a_job_that_cannot_count_steps_is_refused(job):
+    launcher = start_waiting(job, "--no-builtin", "python", "-c", WAITING)
+    assert "cannot count steps" in job.autonvtx("capture", job.out, status=2).stderr
+    assert "never asked for one" in launcher.communicate("\n")[1]
 
 
 def test_a_job_without_windows_and_bad_requests_are_refused(job):
