@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from autonvtx.commands.checking import verdicts
-from autonvtx.commands.checking.script import Outline
+from autonvtx.commands.checking.interpreter import job_interpreter
 from autonvtx.commands.checking.verdicts import Subject, Verdict, subjects_of
 from autonvtx.commands.checking.worker import check_apart
 from autonvtx.commands.options import add_setting_flags, flags_from_arguments, plan_from_arguments
@@ -41,9 +41,13 @@ def execute(arguments: argparse.Namespace) -> int:
     # Importing every framework is slow, so the packs are checked only if nothing else is named.
     chosen = [i for i, each in enumerate(subjects) if not named or each.selector.pack in named]
     chosen.sort(key=lambda index: subjects[index].selector.pack or "")
+    python = job_interpreter()
+    for path in python.passed_over:
+        _show(f"{path} is not a working Python 3.10 or later, so `run` cannot instrument it")
+    _show(f"checking in {python.path} (Python {python.version})")
     judged = zip(
         (subjects[index] for index in chosen),
-        check_apart(plan, chosen, arguments.script),
+        check_apart(python.path, plan, chosen, arguments.script),
         strict=True,
     )
     failed = False
@@ -58,7 +62,6 @@ def execute(arguments: argparse.Namespace) -> int:
 def _validate_script(path: str) -> None:
     if path.lower().endswith(SUFFIXES) or os.path.isdir(path):
         raise UsageError(f"{path} is not a script; to check rules, write --rules {path}")
-    Outline(path)
 
 
 def _show_group(pack: str | None, group: Iterable[tuple[Subject, Verdict]], in_full: bool) -> bool:

@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+import sysconfig
+import venv
 
 import pytest
 
@@ -174,6 +176,30 @@ def test_bad_input_exits_2(job, arguments, cause):
     job.write("bad.yaml", "rule: []")
     job.write("bad.py", "def (")
     assert cause in job.autonvtx("check", *arguments, status=2).stderr
+
+
+def test_targets_are_resolved_in_the_python_on_path_which_may_lack_autonvtx(job):
+    home = job.folder / "bare"
+    venv.create(home, symlinks=True)
+    packages = sysconfig.get_path("purelib", "posix_prefix", {"base": str(home)})
+    job.write(f"{packages}/only_there.py", "__version__ = '2.0'\ndef f(): pass")
+    job.write(f"{packages}/sitecustomize.py", "print('Welcome', end='', flush=True)")
+    write_rules(job, {"target": "only_there:f", "requires": "only_there>=2"}, "yaml:load")
+    shown = job.autonvtx(
+        "check", "--rules", "app.yaml", env={"PATH": home / "bin"}, status=1
+    ).stdout
+    assert shown.startswith(f"checking in {home}/bin/python (Python 3.")
+    assert re.search(r"(?m)^ok .* only_there:f$", shown)
+    assert "there is no module yaml" in shown
+
+
+def test_a_python_that_autonvtx_cannot_run_in_is_named_and_passed_over(job):
+    old = job.write("bin/python", "#!/bin/sh\necho 3.8.18")
+    old.chmod(0o755)
+    write_rules(job, "yaml:load")
+    shown = job.autonvtx("check", "--rules", "app.yaml", env={"PATH": old.parent}).stdout
+    assert shown.startswith(f"{old} is not a working Python 3.10 or later")
+    assert f"checking in {PYTHON} " in shown
 
 
 def test_packs(job):

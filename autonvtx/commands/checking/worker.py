@@ -11,22 +11,36 @@ from collections.abc import Iterator
 from autonvtx.commands.checking import verdicts
 from autonvtx.commands.checking.verdicts import Verdict, subjects_of
 from autonvtx.common import variables
+from autonvtx.common.errors import UsageError
 from autonvtx.common.locations import PACKAGE
 from autonvtx.plan import Plan
 
-# Our own modules load before the user's folder is on the path, where one could shadow them.
-_START = (
-    "import sys; sys.path[:] = [path for path in sys.path if path] + sys.argv[1:]; "
-    f"from {__name__} import serve; serve()"
-)
+_READY = b"autonvtx is ready\n"
+# The job's Python may have another autonvtx, or none. Ours is loaded by location, as its neighbours
+# must not look installed, and before the user's folder is on the path, where a file could shadow
+# a standard module.
+_START = f"""
+import sys
+sys.path[:] = filter(None, sys.path)
+for name in [name for name in sys.modules if name.partition(".")[0] == "autonvtx"]:
+    del sys.modules[name]
+import importlib.util
+spec = importlib.util.spec_from_file_location("autonvtx", sys.argv[1])
+sys.modules["autonvtx"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["autonvtx"])
+from {__name__} import serve
+serve()
+"""
 
 
-def check_apart(plan: Plan, chosen: list[int], script: str | None) -> Iterator[Verdict]:
+def check_apart(
+    python: str, plan: Plan, chosen: list[int], script: str | None
+) -> Iterator[Verdict]:
     """A verdict for each of the chosen places in `subjects_of(plan)`."""
     waiting = list(chosen)
-    while waiting:
+    while True:
         with subprocess.Popen(
-            [sys.executable, "-c", _START, os.path.dirname(PACKAGE)],
+            [python, "-c", _START, os.path.join(PACKAGE, "__init__.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -34,8 +48,13 @@ def check_apart(plan: Plan, chosen: list[int], script: str | None) -> Iterator[V
         ) as worker:
             assert worker.stdin is not None and worker.stdout is not None
             try:
+                # Start-up code of that environment may print first.
+                if not any(line.endswith(_READY) for line in worker.stdout):
+                    raise UsageError(f"cannot check in {python}: it ended with {worker.wait()}")
                 worker.stdin.write(json.dumps([plan.to_json(), waiting, script]).encode())
                 worker.stdin.close()
+                if complaint := json.loads(worker.stdout.readline() or "null"):
+                    raise UsageError(complaint)
                 while waiting and (line := worker.stdout.readline()):
                     del waiting[0]
                     yield Verdict(*json.loads(line))
@@ -45,15 +64,27 @@ def check_apart(plan: Plan, chosen: list[int], script: str | None) -> Iterator[V
                     yield Verdict(verdicts.FAILED, [cause])
             finally:
                 worker.kill()
+        if not waiting:
+            return
 
 
 def serve() -> None:
+    """Answers with any complaint about the script, and then with the verdicts, one a line."""
+    from autonvtx.agent.base import libraries
     from autonvtx.commands.checking.checker import Checker, describe
 
-    plan, chosen, script = json.load(sys.stdin)
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    subjects, checker = subjects_of(Plan.from_json(plan)), Checker(script)
+    answers.write(_READY.decode())
+    fields, chosen, script = json.load(sys.stdin)
+    plan = Plan.from_json(fields)
+    libraries.folders.update(plan.libraries)
+    try:
+        subjects, checker = subjects_of(plan), Checker(script)
+    except UsageError as error:
+        print(json.dumps(str(error)), file=answers)
+        return
+    print("null", file=answers)
     sys.argv[:] = [script or "autonvtx"]
     sys.path[:0] = [*([os.path.dirname(os.path.realpath(script))] if script else []), os.getcwd()]
     for index in chosen:
