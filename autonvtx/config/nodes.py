@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from autonvtx.common.errors import UsageError
+from autonvtx.common.spelling import closest as closest
+from autonvtx.common.spelling import did_you_mean as did_you_mean
 
 T = TypeVar("T")
 
@@ -111,17 +113,3 @@ def optional(fields: dict[str, Node], key: str, parse: Callable[[str], T]) -> T 
 
 def quoted(text: str) -> str:
     return repr(text if len(text) <= 80 else f"{text[:77]}...")
-
-
-def closest(word: str, choices: Iterable[str], count: int = 1) -> list[str]:
-    import difflib  # Only errors pay for it.
-
-    # Of `Trainer` and `trainer`, the one that starts like the word comes last, and so is kept.
-    ordered = sorted(choices, key=lambda choice: choice[:1] == word[:1])
-    by_lower_case = {choice.lower(): choice for choice in ordered}
-    matches = difflib.get_close_matches(word[:200].lower(), by_lower_case, count, cutoff=0.7)
-    return [by_lower_case[match] for match in matches]
-
-
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    return "".join(f"did you mean {match}?" for match in closest(word, choices))

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+import sys
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase, translate
+from typing import Any
 
+from autonvtx.agent.base.introspection import namespace_of
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.patching import aliases, requirements
 from autonvtx.agent.patching.aliases import Swaps
+from autonvtx.agent.patching.dead_ends import dead_end, submodules_on_disk
 from autonvtx.agent.patching.patcher import Patcher
 from autonvtx.agent.patching.subclasses import SubclassWatch
 from autonvtx.agent.patching.targets import Found, Target, has_wildcard
@@ -31,6 +35,10 @@ class Matcher:
                 (patterns if has_wildcard(module) else self._exact)[module].add(index)
                 if not target.selector.pack:
                     self._users[module].add(index)
+                    # Only its packages can show that a module's name is mistyped.
+                    while module := module.rpartition(".")[0]:
+                        self._exact[module].add(index)
+        self._names_main = "__main__" in self._users
         self._patterns = [(re.compile(translate(p)).match, found) for p, found in patterns.items()]
 
     def selectors_for(self, name: str) -> list[int]:
@@ -64,6 +72,8 @@ class Matcher:
         self, name: str, module: object, only: list[str] | None = None, complete: bool = True
     ) -> None:
         """With `complete` false the module is still executing, so a missing name may yet come."""
+        if self._names_main:
+            self._record_script()
         swaps, owners = Swaps(), dict[int, object]()
         # The first rule decides a wrapper's kind. `call` rules can share any kind, so they go last.
         indices = self.selectors_for(name)
@@ -88,6 +98,10 @@ class Matcher:
     ) -> None:
         target = self._targets[index]
         selector = target.selector
+        if target.splits[0][0].startswith(f"{name}."):  # a package around the target's module
+            if complete:
+                self._record_miss(index, name, module, None)
+            return
         search = target.search(name, module, only)
         problem = search.problem
         if has_wildcard(selector.target) and not search.bases:
@@ -100,8 +114,26 @@ class Matcher:
             self.subclasses.watch(base, (index, member), listener)
         self._patch(index, search.found, swaps)
         owners.update({id(found.owner): found.owner for found in search.found})
-        if problem and complete and not search.found and not selector.pack:
-            self._journal().event_once("unmatched", selector=index, reason=problem)
+        if complete and not search.found and not selector.pack:
+            self._record_miss(index, name, module, problem)
+
+    def _record_miss(self, index: int, name: str, module: object, problem: str | None) -> None:
+        """With the names that were there instead, from which the account takes the nearest."""
+        target, details = self._targets[index].selector.target, dict[str, Any]()
+        if target.startswith((f"{name}.", f"{name}:")):
+            modules: Mapping[str, Any] = ChainMap({name: module}, sys.modules)
+            end = dead_end(target, modules, submodules_on_disk)
+            # A name among the choices is only yet to be imported.
+            if end and end.at > len(name) and end.choices and end.name not in end.choices:
+                problem, details = end.cause, {"at": end.at, "choices": tuple(end.choices)}
+        if problem:
+            self._journal().event_once("unmatched", selector=index, reason=problem, **details)
+
+    def _record_script(self) -> None:
+        """For the account, which looks there for a name that `__main__` lacks."""
+        path = namespace_of(sys.modules.get("__main__")).get("__file__")
+        if type(path) is str:
+            self._journal().event_once("script", quiet=True, path=path)
 
     def _subclass_defined(self, index: int, member: str, base: type, subclass: type) -> None:
         try:

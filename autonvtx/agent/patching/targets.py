@@ -112,7 +112,7 @@ class Target:
             return
         if self.selector.subclasses and is_class(owner):
             search.bases.append((owner, member))
-        value: Any = _behind_remote(static_attribute(owner, member))
+        value: Any = behind_remote(static_attribute(owner, member))
         function = function_of(value)
         if value is MISSING:
             search.problem = f"{'.'.join([module_name, *path])} has no {member}"
@@ -230,11 +230,11 @@ def _walk(owner: Any, path: list[str]) -> Any:
         owner = static_attribute(owner, name)
         if owner is MISSING:
             break
-        owner = _behind_remote(owner)
+        owner = behind_remote(owner)
     return owner
 
 
-def _behind_remote(value: object) -> object:
+def behind_remote(value: object) -> object:
     cls = remote.actor_class(value)
     return value if cls is None else cls
 
@@ -281,7 +281,7 @@ def _classes(
     members: list[tuple[str, Any]], home: str, prefix: str = ""
 ) -> Iterator[tuple[str, type]]:
     for name, member in members:
-        value: Any = _behind_remote(member)
+        value: Any = behind_remote(member)
         if is_class(value) and _home(vars(value).get("__module__")) == home:
             qualname = prefix + name
             # Nested classes only by their own name, as two classes may refer to each other.

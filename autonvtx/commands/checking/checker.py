@@ -12,13 +12,13 @@ from typing import Any
 
 from autonvtx.agent.base.introspection import function_of, is_class
 from autonvtx.agent.patching import requirements
+from autonvtx.agent.patching.dead_ends import DeadEnd, dead_end
 from autonvtx.agent.patching.targets import Found, Search, Target, has_wildcard
 from autonvtx.commands.checking import verdicts
-from autonvtx.commands.checking.guesses import dead_end
-from autonvtx.commands.checking.imports import Importer, IsAScript, is_installed
+from autonvtx.commands.checking.imports import Importer, IsAScript, is_installed, names_below
 from autonvtx.commands.checking.script import Outline
 from autonvtx.commands.checking.verdicts import Subject, Verdict
-from autonvtx.config.nodes import closest, did_you_mean
+from autonvtx.common.spelling import closest, did_you_mean, respelled
 from autonvtx.plan import Selector
 
 Modules = Mapping[str, object]
@@ -64,16 +64,22 @@ class Checker:
             return None
         if self._outline.binds(in_script[1]):
             return _later(f"the script imports or assigns {in_script[1]}")
-        end = dead_end(selector.target, modules)
+        end, guess = _follow(selector.target, modules)
         if end is None and selector.having:
             return _later(f"only a run shows which functions have {selector.having}")
-        if end and not end.guess and self._outline.may_have_more(end.owner):
+        if end and not guess and self._outline.may_have_more(end.owner):
             return _later(f"{end.cause} of its own, but may get one from elsewhere")
         return None
 
 
 def _later(why: str) -> Verdict:
     return Verdict(verdicts.LATER, [why])
+
+
+def _follow(target: str, modules: Modules) -> tuple[DeadEnd | None, str | None]:
+    """Where the target leads nowhere, and the one that was probably meant."""
+    end = dead_end(target, modules, names_below)
+    return end, respelled(target, end.at, end.choices) if end else None
 
 
 def _search(selector: Selector, modules: Modules) -> Search:
@@ -87,11 +93,11 @@ def _search(selector: Selector, modules: Modules) -> Search:
 
 
 def _not_found(selector: Selector, modules: Modules, search: Search) -> Verdict:
-    end = dead_end(selector.target, modules)
-    if search.bases and not (end and (end.guess or selector.pack)):
+    end, guess = _follow(selector.target, modules)
+    if search.bases and not (end and (guess or selector.pack)):
         return _later("no class here has a match, but a subclass that the job defines may")
     if end:
-        cause = str(end)
+        cause = f"{end.cause}; did you mean {guess}?" if guess else end.cause
     elif (selector.exclude or selector.having) and _search(
         replace(selector, exclude=(), having=None), modules
     ).found:

@@ -46,7 +46,8 @@ class Importer:
         package = ".".join(parts)
         if self._import(package) is not None:
             return [package]
-        below = modules_below(package, deep=True)
+        folders = getattr(sys.modules.get(package), "__path__", ())
+        below = sorted(set(_walk(package, folders, _DEEPEST_PACKAGE)))
         return [name for name in below if fnmatch.fnmatchcase(name, pattern)]
 
     def _import(self, name: str) -> BaseException | None:
@@ -84,12 +85,11 @@ def is_installed(package: str) -> bool:
         return False
 
 
-def modules_below(package: str, deep: bool = False) -> list[str]:
-    """The names under an imported package, or the top-level ones for "". Imports nothing."""
-    if not package:
+def names_below(package: object) -> list[str]:
+    """The names of a package's modules, or the top-level ones for None. Imports nothing."""
+    if package is None:
         return [module.name for module in pkgutil.iter_modules()]
-    folders = getattr(sys.modules.get(package), "__path__", ())
-    return sorted(set(_walk(package, folders, _DEEPEST_PACKAGE if deep else 1)))
+    return sorted({name[1:] for name in _walk("", getattr(package, "__path__", ()), 1)})
 
 
 def _walk(package: str, folders: Iterable[str], depth: int) -> Iterator[str]:
