@@ -6,10 +6,12 @@ methods get a wrapper, and the classes here are those wrappers' `Site.adopt`.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from autonvtx.agent import probes
+from autonvtx.agent.base.introspection import is_class
 from autonvtx.agent.patching.blocks import OpenBlocks, Visit, visit_to
 from autonvtx.agent.probes import Args, Entered, Kwargs
 from autonvtx.agent.probes.sites import Site
@@ -68,14 +70,23 @@ class Entry:
     def __init__(self, site: Site, exit_of: Callable[[object], Exit | None]) -> None:
         """`exit_of` gives what will end a manager's block."""
         self._site, self._exit_of = site, exit_of
+        self._latest: tuple[weakref.ref[type], Exit] | None = None  # Finding one is slow.
 
     def __call__(self, result: Any, args: Args, kwargs: Kwargs) -> Any:
-        if args and self._is_meant(args[0]) and (exit_ := self._exit_of(args[0])):
+        if args and self._is_meant(args[0]) and (exit_ := self._exit_for(args[0])):
             # An `__aenter__` that calls `__enter__` makes one block, not two.
             is_part = _in_async_entry and visit_to(args[0]) in _in_async_entry
             entered = None if is_part else probes.enter(self._site.probe, args, kwargs)
             exit_.expect(self._site, args[0], entered)
         return result
+
+    def _exit_for(self, manager: object) -> Exit | None:
+        if (latest := self._latest) and latest[0]() is type(manager):
+            return latest[1]
+        exit_ = self._exit_of(manager)
+        if exit_ and not is_class(manager):
+            self._latest = weakref.ref(type(manager)), exit_
+        return exit_
 
     def _is_meant(self, manager: object) -> bool:
         """False for a class that only shares this method with the one that a rule names."""
