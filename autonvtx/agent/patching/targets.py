@@ -112,15 +112,17 @@ class Target:
             return
         if self.selector.subclasses and is_class(owner):
             search.bases.append((owner, member))
-        value: Any = _behind_remote(static_attribute(owner, member))
+        value: Any = behind_remote(static_attribute(owner, member))
         function = function_of(value)
         if value is MISSING:
             search.problem = f"{'.'.join([module_name, *path])} has no {member}"
         elif held := _held_function(value, qualname):
             search.found.append(held)
         elif is_class(value):
-            if self.selector.kind == "context" and defining_class(value, "__enter__"):
-                search.found += _member(value, "__enter__", qualname, suffix=False)
+            entries = [name for name in ("__enter__", "__aenter__") if defining_class(value, name)]
+            if self.selector.kind == "context" and entries:
+                for entry in entries:
+                    search.found += _member(value, entry, qualname, suffix=False)
             else:
                 search.problem = f"{qualname} is a class; name a method, or {qualname}.*"
         elif not callable(function):
@@ -228,11 +230,11 @@ def _walk(owner: Any, path: list[str]) -> Any:
         owner = static_attribute(owner, name)
         if owner is MISSING:
             break
-        owner = _behind_remote(owner)
+        owner = behind_remote(owner)
     return owner
 
 
-def _behind_remote(value: object) -> object:
+def behind_remote(value: object) -> object:
     cls = remote.actor_class(value)
     return value if cls is None else cls
 
@@ -241,6 +243,11 @@ def _held_function(holder: object, qualname: str) -> Found | None:
     """The user's function inside a `@ray.remote` task, if `holder` is one."""
     name = remote.task_function(holder)
     return Found(holder, name, namespace_of(holder)[name], qualname) if name else None
+
+
+def find_member(cls: type, name: str) -> Found | None:
+    """None if the class lacks it, or cannot be patched."""
+    return next(iter(_member(cls, name, "")), None) if defining_class(cls, name) else None
 
 
 def _member(owner: Any, name: str, prefix: str, suffix: bool = True) -> list[Found]:
@@ -274,7 +281,7 @@ def _classes(
     members: list[tuple[str, Any]], home: str, prefix: str = ""
 ) -> Iterator[tuple[str, type]]:
     for name, member in members:
-        value: Any = _behind_remote(member)
+        value: Any = behind_remote(member)
         if is_class(value) and _home(vars(value).get("__module__")) == home:
             qualname = prefix + name
             # Nested classes only by their own name, as two classes may refer to each other.
