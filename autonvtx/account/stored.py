@@ -17,7 +17,7 @@ from autonvtx.run_folder.reader import Run, log_at
 from autonvtx.run_folder.records import Records
 
 _STEP_IN_TRACE = re.compile(
-    rf'"cat": ?"user_annotation", ?"name": ?"{OWN_DOMAIN}: ({STEP_RANGE}|{UNFINISHED_STEP}) '
+    rf'"cat":\s*"user_annotation",\s*"name":\s*"{OWN_DOMAIN}: ({STEP_RANGE}|{UNFINISHED_STEP}) '
     rf'(-?\d{{1,18}})"'.encode()
 )
 

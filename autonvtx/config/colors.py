@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from autonvtx.common.errors import UsageError
-from autonvtx.config.nodes import did_you_mean, quoted
+from autonvtx.common.spelling import did_you_mean
+from autonvtx.config.nodes import quoted
 
 # The CSS colour keywords, and the one name that the nvtx package adds to them.
 _TABLE = """

@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from autonvtx.common.errors import UsageError
-from autonvtx.common.spelling import closest as closest
-from autonvtx.common.spelling import did_you_mean as did_you_mean
+from autonvtx.common.spelling import did_you_mean
 
 T = TypeVar("T")
 

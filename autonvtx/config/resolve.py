@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from autonvtx.common.errors import UsageError
-from autonvtx.config.nodes import did_you_mean
+from autonvtx.common.spelling import did_you_mean
 from autonvtx.config.rule_file import RuleFile, read_rule_file
 from autonvtx.config.settings import PARSERS, as_text
 from autonvtx.config.sources import Source, builtin_packs, find_sources

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from autonvtx.common.errors import UsageError
+from autonvtx.common.spelling import did_you_mean
 from autonvtx.common.variables import TRUE_WORDS
-from autonvtx.config.nodes import did_you_mean, quoted
+from autonvtx.config.nodes import quoted
 from autonvtx.plan import ALL_MODULE_LEVELS, TOOLS, Window
 
 MAX_RANKS = 65_536

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from autonvtx.common.errors import UsageError
 from autonvtx.common.locations import packs_folder
-from autonvtx.config.nodes import closest
+from autonvtx.common.spelling import closest
 
 SUFFIXES = (".yaml", ".yml", ".json")
 

@@ -45,15 +45,49 @@ def ensure_folder(plan: Plan, command: Sequence[str]) -> None:
     if not os.path.exists(path) and _publish(path, _new_manifest(plan, command)):
         if remark := displacement(plan.run_id, folder):
             say(remark)
-    else:
-        manifest = _manifest(folder)
-        is_anothers = manifest and manifest.get("run_id") != plan.run_id
-        if is_anothers and not _same_job(manifest, plan, Owner.parse(plan.run_id)):
-            raise FileExistsError(errno.EEXIST, TAKEN, folder)
+    elif _is_anothers(plan):
+        raise FileExistsError(errno.EEXIST, TAKEN, folder)
     for name in (layout.CONTROL, layout.PROCESSES, layout.REPORTS):
         os.makedirs(os.path.join(folder, name), exist_ok=True)
     requests.create(folder)
     owners.join(folder, plan.run_id)
+
+
+def ensure_some_folder(plan: Plan, command: Sequence[str]) -> Plan:
+    """As `ensure_folder`, but moves on if another run has taken it since it was chosen.
+
+    That happens without the launcher, where the folder is not created until a rule matches.
+    """
+    for attempts_left in reversed(range(20)):
+        found = where_it_goes(plan)
+        try:
+            ensure_folder(found, command)
+            break
+        except FileExistsError as error:
+            if error.strerror != TAKEN or not attempts_left:
+                raise
+    return found
+
+
+def where_it_goes(plan: Plan) -> Plan:
+    """`plan`, or else with the next folder that is free. All processes of a run find the same."""
+    me, folder = Owner.parse(plan.run_id), str(plan.settings.out)
+    if me is None or not _is_anothers(plan):
+        return plan
+    wanted = folder if me.copy == 1 else folder.rpartition("-")[0]
+    while True:
+        me = me._replace(copy=me.copy + 1)
+        folder = f"{wanted}-{me.copy}"
+        is_mine = _manifest(folder).get("run_id") == str(me) or me in owners.roll_call(folder)
+        if is_mine or _may_use(folder, plan, me):
+            return replace(plan, settings=replace(plan.settings, out=folder), run_id=str(me))
+
+
+def _is_anothers(plan: Plan) -> bool:
+    manifest = _manifest(str(plan.settings.out))
+    if not manifest or manifest.get("run_id") == plan.run_id:
+        return False
+    return not _same_job(manifest, plan, Owner.parse(plan.run_id))
 
 
 def give_up_folder(plan: Plan) -> None:

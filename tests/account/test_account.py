@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from autonvtx.account.closing import closing_account
-from tests.support.jobs import AUTONVTX, PYTHON, steps_in
+from tests.support.jobs import AUTONVTX, PYTHON, recorded_ranges, steps_in
 from tests.support.stepping import WITH_RULES, as_ranks, train, write_stepping_job
 
 NO_LAUNCHER = {"AUTONVTX_RULES": "rules.yaml", "AUTONVTX_OUT": "run"}
@@ -168,3 +168,16 @@ def test_env_gives_each_later_command_its_own_run(job):
     assert done.stderr.count("window 2 captured step 2") == 2
     assert steps_in(job.ranges()) == [2] and (job.folder / "run-2").is_dir()
     assert "cannot start nsys" in job.autonvtx("env", "--tool", "nsys", status=2).stderr
+
+
+def test_without_the_launcher_a_run_whose_folder_is_taken_meanwhile_goes_beside_it(job):
+    job.write("lib.py", "def work(): pass")
+    job.write("rules.yaml", "step: lib:work")
+    program = "print(flush=True); input(); import lib, subprocess, sys; lib.work(); "
+    child = "subprocess.run([sys.executable, '-c', 'import lib; lib.work()'])"
+    slow = job.start(PYTHON, "-c", program + child, env=NO_LAUNCHER)
+    slow.stdout.readline()
+    job.python("-c", "import lib; lib.work(); lib.work(); lib.work()", env=NO_LAUNCHER)
+    assert slow.communicate("\n")[1].endswith("next: autonvtx report run-2\n")
+    assert steps_in(job.ranges()) == [1, 2, 3]
+    assert steps_in(recorded_ranges(job.folder / "run-2")) == [1, 1]

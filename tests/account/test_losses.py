@@ -9,9 +9,9 @@ import pytest
 
 from autonvtx.account.closing import closing_account
 from tests.support.guests import in_private_mounts
-from tests.support.jobs import AUTONVTX, names_in
+from tests.support.jobs import AUTONVTX, names_in, steps_in
 from tests.support.nsight import ON_OUR_WINDOW
-from tests.support.nsys_tool import captured, on_path, under_nsys
+from tests.support.nsys_tool import on_path, reports, under_nsys
 from tests.support.stepping import WITH_RULES, as_ranks, train, write_stepping_job
 
 ABRUPT = {
@@ -48,7 +48,9 @@ def called_captured(account):
 def test_steps_that_nsys_loses_at_an_abrupt_end_are_told_and_kept_as_host_time(job, nsys, ending):
     options = (*WITH_RULES, "--strict", "--steps=2,5-20", *train(30, 0, f"10={ending}"))
     done = under_nsys(job, nsys, *options, status=ABRUPT[ending])
-    in_nsys = [n for steps in captured(job, nsys).values() for n in steps.get(None, ())]
+    first, second = map(nsys.ranges, reports(job))
+    never_ended = {r.end for r in second if r.name == "capture"} | {None}
+    in_nsys = steps_in(first + [r for r in second if r.end not in never_ended])
     lost = sorted({2, *range(5, 10)} - set(in_nsys))
     assert lost and 2 not in lost
     told = f"but nsys's report lacks steps {lost[0]}-9, so host time is all there is (the process"

@@ -28,11 +28,9 @@ class Journal:
 
     def __init__(self, plan: Plan, **about_process: object) -> None:
         self.plan = plan
-        self.folder = str(plan.settings.out)
         self.host = os.uname().nodename.replace("/", "_")
         self.pid = os.getpid()
-        name = f"{self.host}-{self.pid}-{os.urandom(3).hex()}"
-        self.stem = os.path.join(self.folder, layout.PROCESSES, name)
+        self._name = f"{self.host}-{self.pid}-{os.urandom(3).hex()}"
         self._broken = False
         self._takes_progress = True  # also after a failure: the account must know how far we got
         self.on_open: Callable[[], None] | None = None
@@ -54,6 +52,15 @@ class Journal:
             wall_ns=time.time_ns(),
             **about_process,
         )
+
+    @property
+    def folder(self) -> str:
+        return str(self.plan.settings.out)
+
+    @property
+    def stem(self) -> str:
+        """The path of this process's files, less their suffix."""
+        return os.path.join(self.folder, layout.PROCESSES, self._name)
 
     @property
     def is_open(self) -> bool:
@@ -139,7 +146,7 @@ class Journal:
         claim.say_unwritable(self.plan, error)
 
     def _open(self) -> None:
-        claim.ensure_folder(self.plan, sys.orig_argv)
+        self.plan = claim.ensure_some_folder(self.plan, sys.orig_argv)
         self._progress = files.OwnFile(self.stem + layout.PROGRESS_SUFFIX)
         if self.on_open:
             self.on_open()

@@ -11,7 +11,7 @@ from autonvtx.common import variables
 from autonvtx.common.errors import UsageError
 from autonvtx.common.messages import say
 from autonvtx.plan import Plan, transport
-from autonvtx.run_folder.claim import choose_folder
+from autonvtx.run_folder.claim import choose_folder, where_it_goes
 
 _SWITCHES = ("AUTONVTX_RULES", "AUTONVTX_STEPS")
 _owner: int | None = None  # A forked child inherits our exit handlers.
@@ -50,6 +50,6 @@ def give_account(plan: Plan) -> None:
             with OwnImports():
                 from autonvtx.account.closing import say_account
 
-                say_account(plan)
+                say_account(where_it_goes(plan))
         except Exception as error:
             say(f"cannot give the closing account: {error!r}")
