@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -51,7 +50,7 @@ class ProfilerControl:
             if self.enabled:
                 self._capture = capture = Capture(windows, first, title, self.waits_for_peers)
                 self._has_run = True
-                self._attempt(cuda.synchronize)  # Earlier steps' kernels must not be captured.
+                self._attempt(self._wait_for_gpu)  # Earlier steps' kernels must not be captured.
                 for profiler in self.profilers:
                     self._attempt(profiler.start, capture)
 
@@ -61,9 +60,7 @@ class ProfilerControl:
             capture, self._capture = self._capture, None
             if capture:
                 capture = replace(capture, windows=windows, is_final=self.is_final)
-                # After a crash the device may be stuck in a collective whose peer has died.
-                if not (self.is_final and hasattr(sys, "last_value")):
-                    self._attempt(cuda.synchronize)
+                self._attempt(self._wait_for_gpu)
                 for profiler in reversed(self.profilers):
                     self._attempt(profiler.stop, capture)
 
@@ -91,6 +88,11 @@ class ProfilerControl:
             self._enrolled = False
             for profiler in self.profilers:
                 self._attempt(profiler.retire)
+
+    def _wait_for_gpu(self) -> None:
+        if not cuda.wait(self.is_final):
+            text = "the GPU was still busy after the job raised or ended, so a report lacks kernels"
+            self._journal.note("gpu", text, failure=True)
 
     def _lacks_device(self) -> bool:
         return any(profiler.awaits_device() for profiler in self.profilers)

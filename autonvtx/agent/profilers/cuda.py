@@ -5,7 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
+from collections.abc import Iterator
+from threading import get_ident
 from typing import Any
+
+_PATIENCE_SECONDS = 5.0
+_NOT_READY = 600  # CUDA_ERROR_NOT_READY
 
 
 def is_in_use() -> bool:
@@ -18,16 +24,41 @@ def may_come() -> bool:
     return bool(built_for or _loaded_driver())
 
 
-def synchronize() -> None:
-    if cuda := _torch_cuda():
-        devices = _devices(cuda)
-        if devices is None:
-            cuda.synchronize()
-        elif devices and not _is_recording_graph(cuda, devices):
-            for device in devices:
-                cuda.synchronize(device)
-    elif driver := _driver_with_context():
-        driver.cuCtxSynchronize()
+def wait(is_ending: bool = False) -> bool:
+    """Lets queued work finish. Returns False if it gave up."""
+    # After a crash a GPU may be stuck in a collective whose peer has died. A crash that the script
+    # catches and turns into `sys.exit(1)` looks like any other ending, so no ending is trusted.
+    if not is_ending and sys.exc_info()[1] is None:
+        _synchronize()
+        return True
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while _is_busy():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+@contextlib.contextmanager
+def without_torchs_synchronize() -> Iterator[None]:
+    """Around our starts and stops of torch's profilers. They synchronise the current device, even
+    where `wait` would not. Every other caller, on this thread too, still gets the real function.
+    """
+    cuda, thread = vars(sys.modules["torch.cuda"]), get_ident()
+    original = cuda["synchronize"]
+
+    def synchronize(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__")
+        if get_ident() == thread and caller == "torch.autograd.profiler":
+            return None
+        return original(*args, **kwargs)
+
+    cuda["synchronize"] = synchronize
+    try:
+        yield
+    finally:
+        if cuda["synchronize"] is synchronize:
+            cuda["synchronize"] = original
 
 
 def start_profiler() -> None:
@@ -47,6 +78,25 @@ def _control(action: str) -> None:
         status = getattr(driver, f"cu{action}")()
     if status is not None and int(status):
         raise RuntimeError(f"cuda{action} returned error {int(status)}")
+
+
+def _synchronize() -> None:
+    if cuda := _torch_cuda():
+        for device in _devices_to_wait_for(cuda):
+            cuda.synchronize(device)
+    elif driver := _driver_with_context():
+        driver.cuCtxSynchronize()
+
+
+def _is_busy() -> bool:
+    """Asks without blocking, which can be done only stream by stream: it asks the current ones."""
+    if cuda := _torch_cuda():
+        try:
+            return not all(cuda.current_stream(d).query() for d in _devices_to_wait_for(cuda))
+        except RuntimeError:  # A kernel has failed, and nothing more will run.
+            return False
+    driver = _driver_with_context()
+    return bool(driver and driver.cuStreamQuery(None) == _NOT_READY)
 
 
 def _torch_cuda() -> Any:
@@ -71,10 +121,19 @@ def _on_own_device(cuda: Any, devices: list[int] | None) -> Any:
     return cuda.device(devices[0])
 
 
-def _is_recording_graph(cuda: Any, devices: list[int]) -> bool:
-    """Whether the job is capturing a CUDA graph, which a synchronise would invalidate."""
-    with _on_own_device(cuda, devices):
-        return bool(cuda.is_current_stream_capturing())
+def _devices_to_wait_for(cuda: Any) -> list[int]:
+    """No device while the job captures a CUDA graph, which any wait would invalidate."""
+    devices = _devices(cuda) or [cuda.current_device()]
+    streams = [cuda.current_stream(device) for device in devices]
+    # `torch.cuda.graph` captures on this one by default, and may be doing so on another thread.
+    if (usual := getattr(cuda.graph, "default_capture_stream", None)) is not None:
+        streams.append(usual)
+    for stream in streams:
+        # The device first: leaving `stream` alone would make a context on the one current before.
+        with cuda.device(stream.device), cuda.stream(stream):
+            if cuda.is_current_stream_capturing():
+                return []
+    return devices
 
 
 def _loaded_driver() -> Any:

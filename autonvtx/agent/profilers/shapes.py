@@ -8,7 +8,7 @@ from threading import get_ident
 from typing import Any
 
 from autonvtx.agent.base.journal import Journal
-from autonvtx.agent.profilers import rivals
+from autonvtx.agent.profilers import cuda, rivals
 from autonvtx.agent.profilers.profiler import Capture, Profiler
 
 
@@ -34,8 +34,8 @@ class Shapes(Profiler):
 
     def poll(self) -> None:
         if self._context is None:
-            cuda = sys.modules.get("torch.cuda")
-            if self._wanted and cuda and cuda.is_initialized():
+            torch_cuda = sys.modules.get("torch.cuda")
+            if self._wanted and torch_cuda and torch_cuda.is_initialized():
                 self._enter()
         elif not self._wanted:
             self._leave()
@@ -46,7 +46,8 @@ class Shapes(Profiler):
             return
         context = sys.modules["torch"].autograd.profiler.emit_nvtx(record_shapes=True)
         try:
-            context.__enter__()
+            with cuda.without_torchs_synchronize():
+                context.__enter__()
         except Exception as error:
             self._skip(f"torch refused: {error}")
             return
@@ -57,7 +58,8 @@ class Shapes(Profiler):
         if get_ident() == self._thread:
             context, self._context = self._context, None
             self._unguard()
-            context.__exit__(None, None, None)
+            with cuda.without_torchs_synchronize():
+                context.__exit__(None, None, None)
 
     def _step_aside(self) -> None:
         if get_ident() == self._thread:

@@ -10,7 +10,7 @@ from typing import Any
 
 from autonvtx.agent.base.identity import Identity
 from autonvtx.agent.base.journal import Journal
-from autonvtx.agent.profilers import rivals
+from autonvtx.agent.profilers import cuda, rivals
 from autonvtx.agent.profilers.profiler import Capture, Profiler
 from autonvtx.agent.sinks.torch_profiler import TorchProfilerSink
 from autonvtx.nsys.environment import attached_profiler
@@ -42,7 +42,8 @@ class TorchProfiler(Profiler):
         if profile is not None:
             self._unguard()
             last = self._sink.trace_ends()
-            profile.stop()
+            with cuda.without_torchs_synchronize():
+                profile.stop()
             self._export(profile, [capture.first, last or capture.first], capture.title)
 
     def _new_profile(self, profiler: Any) -> Any:
@@ -71,7 +72,10 @@ class TorchProfiler(Profiler):
     def _step_aside(self, capture: Capture) -> None:
         self._lose("the job started its own torch profiler, which has the later ranges")
         try:
-            self.stop(capture)
+            try:
+                cuda.wait()
+            finally:  # The job's profiler cannot start while ours runs.
+                self.stop(capture)
         except Exception as error:
             self._journal.error("stopping torch.profiler", error)
 

@@ -53,13 +53,7 @@ def test_each_window_starts_and_stops_once_after_a_synchronise_on_the_jobs_own_g
         == [
             *(*opening[1:], "step 1", *closing),  # CUDA came up inside this step.
             *("step 2", *opening, "step 3", "step 4", *closing),
-            *(
-                "step 5",
-                *opening,
-                "step 6",
-                "step 7",
-                *closing[1:],
-            ),  # After a crash a wait could hang.
+            *("step 5", *opening, "step 6", "step 7", "query 2", *closing[1:]),  # It crashed.
         ]
     )
 
@@ -103,6 +97,11 @@ def test_a_job_without_torch_is_served_through_the_driver_on_selected_ranks(driv
     driver_job.run(*WITH_RULES, "--tool", "nvtx", "--steps", "2-3,5", "--ranks", "1", *ranks)
     assert calls(driver_job, rank=0) == []
     assert calls(driver_job, rank=1) == ["synchronize", "start", "synchronize", "stop"] * 2
+
+
+def test_as_such_a_job_ends_the_driver_is_only_asked(driver_job):
+    driver_job.run(*WITH_RULES, "--tool", "nvtx", "--steps", "2-", *train(3, 0, USE_DRIVER))
+    assert calls(driver_job) == ["synchronize", "start", "query", "query", "stop"]
 
 
 def test_under_one_nsys_one_rank_gives_the_trigger_once_all_have_synchronised(driver_job, nsys):
