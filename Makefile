@@ -41,7 +41,7 @@ bench-quick: $(VENV)/.tests $(VENV)/.frameworks nsys
 	$(BIN)/python -m benchmarks --quick
 
 gpu-check: $(VENV)/.project
-	$(BIN)/python -m benchmarks.gpu_check
+	$(BIN)/autonvtx doctor --gpu
 
 nsys:
 	@scripts/install-nsys

@@ -1,0 +1,177 @@
+"""Runs one case as a user would, in a folder of its own, and finds its reports."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from autonvtx.common.errors import UsageError
+from autonvtx.launch.gpu_check import timelines
+from autonvtx.launch.gpu_check.cases import Case
+from autonvtx.launch.gpu_check.verdicts import faults_in
+from autonvtx.nsys.environment import NVTX_TRIGGER
+from autonvtx.nsys.program import find_nsys
+from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN
+
+OK, FAILED, SKIPPED = "ok", "FAILED", "skipped"
+_LIMIT_SECONDS = 300
+_MOST_LINES = 12
+_LOG = "output.log"
+_PROBE = """
+import torch
+assert torch.version.cuda, "this torch is not built for CUDA"
+torch.ones(1, device="cuda").item()
+print(torch.cuda.get_device_name())
+"""
+_TWO_RANKS = 'export WORLD_SIZE=2; RANK=1 "$@" & RANK=0 "$@"; first=$?; wait $! && exit $first'
+# These would give the job the user's settings, or make it a rank of some larger job.
+_NOT_INHERITED = (
+    *("AUTONVTX_", "PYTHON_AUTONVTX_", "RANK", "LOCAL_RANK", "WORLD_SIZE"),
+    *("SLURM_", "OMPI_", "PMI_"),
+)
+_GPU_IS_TAKEN = "busy or unavailable"  # CUDA's words to a second process, in exclusive mode
+_UNCONVERTED = (
+    "nsys left a .qdstrm and no report: its QdstrmImporter is missing or cannot run. "
+    "Install libdw.so.1 (libdw1, or elfutils-libs), or a complete Nsight Systems"
+)
+
+
+def find_gpu_and_nsys() -> tuple[str, str]:
+    """The name of the GPU that the job will get, and the path of nsys."""
+    with _scratch() as folder:
+        status = _run([sys.executable, "-W", "ignore", "-c", _PROBE], folder)
+        said = "".join(_output(folder)[-1:])
+    if status != 0:
+        raise UsageError(f"no GPU that torch can use, so nothing was checked: {said}")
+    if (nsys := find_nsys()) is None:
+        raise UsageError("nsys was not found, so nothing was checked; put it on PATH")
+    return said, nsys
+
+
+def try_case(case: Case, nsys: str, on_gpu: bool = True) -> tuple[str, list[str]]:
+    """How it went, and what more there is to say."""
+    with _scratch() as folder:
+        status = _run(command_for(case, nsys, on_gpu), folder, nsys)
+        output = _output(folder)
+        # The job's own word too, as nsys's status is not always the job's.
+        if len(list(folder.glob("finished-*"))) == case.ranks and status is not None:
+            faults = _judge(case, folder, nsys, on_gpu)
+        elif case.ranks > 1 and any(_GPU_IS_TAKEN in line for line in output):
+            return SKIPPED, ["this GPU takes only one process at a time"]
+        else:
+            faults = [f"stopped after {_LIMIT_SECONDS} s" if status is None else "the job failed"]
+        if status:
+            faults.append(f"the command exited with status {status}")
+        if not faults:
+            return OK, []
+        kept = folder.rename(f"{folder}-failed")
+    quoted = [f"| {line[:200]}" for line in output[-_MOST_LINES:]]
+    return FAILED, [*faults[:_MOST_LINES], *quoted, f"its files are in {kept}"]
+
+
+def command_for(case: Case, nsys: str, on_gpu: bool) -> list[str]:
+    job = [sys.executable, "-m", f"{__package__}.job", "cuda" if on_gpu else "cpu"]
+    if case.graph:
+        job.append("graph")
+    if case.ranks > 1:
+        job = ["/bin/sh", "-c", _TWO_RANKS, "sh", *job]
+    steps = ",".join(f"{window[0]}-{window[-1]}" for window in case.windows)
+    run = [sys.executable, "-m", "autonvtx", "run", "--strict", "--out=run"]
+    run += [f"--tool={case.tool}", f"--steps={steps}", *(["--shapes"] if case.shapes else [])]
+    trigger = case.trigger if on_gpu else NVTX_TRIGGER  # The other needs a driver.
+    options = [f"--capture-range={trigger}"]
+    if case.graph:
+        options.append("--cuda-graph-trace=node")  # By default a replay shows no kernels.
+    if case.tool == "nsys":
+        run.append(f"--nsys-args={shlex.join(options)}")
+    elif case.tool == "auto":
+        if trigger == NVTX_TRIGGER:
+            options.append(f"--nvtx-capture={CAPTURE_RANGE}@{OWN_DOMAIN}")
+        options.append(f"--capture-range-end={'repeat' if case.windows[1:] else 'stop'}")
+        options += ["--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none", "--output=own"]
+        run = [nsys, "profile", *options, *run]
+    return [*run, "--", *job]
+
+
+def _judge(case: Case, folder: Path, nsys: str, on_gpu: bool) -> list[str]:
+    place = folder if case.tool == "auto" else folder / "run" / "reports"
+    reports = list(place.glob("*.json" if case.tool == "torch" else "*.nsys-rep"))
+    if len(reports) != len(case.windows):
+        if any(folder.rglob("*.qdstrm")):
+            return [_UNCONVERTED]
+        return [f"there are {len(reports)} reports, not {len(case.windows)}"]
+    try:
+        found = [_read(report, nsys) for report in reports]
+    except (OSError, ValueError, KeyError, sqlite3.Error) as error:
+        return [f"a report cannot be read: {error}"]
+    found.sort(key=lambda timeline: sorted(timeline.steps().values()))
+    pairs = zip(found, case.windows, strict=True)
+    faults = (fault for each, steps in pairs for fault in faults_in(each, steps, case, on_gpu))
+    return list(dict.fromkeys(faults))
+
+
+def _read(report: Path, nsys: str) -> timelines.Timeline:
+    if report.suffix == ".json":
+        return timelines.from_trace(report)
+    with _exported(report, nsys) as export, closing(sqlite3.connect(export)) as database:
+        return timelines.from_export(database)
+
+
+@contextmanager
+def _exported(report: Path, nsys: str) -> Iterator[Path]:
+    with _scratch() as folder:
+        export = folder / "export.sqlite"
+        if _run([nsys, "export", "-t", "sqlite", "-o", str(export), str(report)], folder) != 0:
+            raise ValueError(f"nsys export failed: {''.join(_output(folder)[-1:])}")
+        yield export
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    try:
+        folder = tempfile.mkdtemp(prefix="autonvtx-gpu-")
+    except OSError as error:
+        raise UsageError(f"the check needs a temporary folder: {error}; set TMPDIR") from None
+    try:
+        yield Path(folder).absolute()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _run(command: list[str], folder: Path, nsys: str | None = None) -> int | None:
+    """The exit status, or None if it took too long. `--tool nsys` will find this `nsys`."""
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
+    environment["TMPDIR"] = str(folder)  # An nsys that ends removes other versions' files there.
+    if nsys:
+        environment["PATH"] = os.pathsep.join([os.path.dirname(nsys), *os.get_exec_path()])
+    # Not a pipe, which nsys's daemon could hold open.
+    with open(folder / _LOG, "ab", buffering=0) as log:
+        try:
+            return subprocess.call(
+                command,
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                timeout=_LIMIT_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            return None
+        except OSError as error:
+            log.write(f"{error}\n".encode())
+            return 126  # as a shell would
+
+
+def _output(folder: Path) -> list[str]:
+    """Without the progress bars of nsys."""
+    lines = (folder / _LOG).read_text(errors="replace").splitlines()
+    return [line for line in lines if line.strip() and not (line[0] == "[" and "%" in line)]

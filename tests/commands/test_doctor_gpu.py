@@ -1,0 +1,60 @@
+"""`autonvtx doctor --gpu`: its cases with the job on the CPU, under a real nsys."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from autonvtx.launch.gpu_check.cases import CASES
+from autonvtx.launch.gpu_check.running import command_for
+from tests.support.jobs import PYTHON
+from tests.support.needs import LOOPBACK
+
+ON_THE_CPU = """
+import sys
+from autonvtx.commands import doctor
+doctor.CASES = doctor.CASES[:int(sys.argv[2])]
+sys.exit(doctor.prove_capture(sys.argv[1], on_gpu=False))
+"""
+
+
+def prove(job, nsys, cases, status, **env):
+    env["TMPDIR"] = job.folder
+    command = (LOOPBACK, PYTHON, "-c", ON_THE_CPU, nsys, cases)
+    return job.execute(*command, env=env, status=status).stdout
+
+
+@pytest.mark.torch
+def test_every_case_passes_whatever_the_shell_has_set_and_leaves_nothing(job, nsys):
+    shell = {"AUTONVTX_RANKS": 5, "RANK": 3, "WORLD_SIZE": 8}
+    shown = prove(job, nsys.path, len(CASES), 0, **shell)
+    assert re.findall(r"^ok +(.*)", shown, re.MULTILINE) == [case.title for case in CASES]
+    assert "Capture works on this CPU" in shown
+    assert not any(job.folder.iterdir())
+
+
+@pytest.mark.torch
+def test_an_unconverted_report_is_a_fault_with_a_cure_and_its_files_are_kept(job, nsys):
+    script = f'#!/bin/sh\n{nsys.path} "$@" && mv own.nsys-rep own.qdstrm'
+    (wrapper := job.write("bin/nsys", script)).chmod(0o755)
+    shown = prove(job, wrapper, 1, 1)
+    assert re.search(r"^FAILED .*\n +nsys left a \.qdstrm .* libdw\.so\.1", shown, re.MULTILINE)
+    assert "1 of 1 cases failed" in shown
+    assert Path(re.search("its files are in (.*)", shown)[1], "own.qdstrm").exists()
+
+
+def test_an_nsys_that_does_not_start_is_a_fault(job):
+    shown = prove(job, job.write("bin/nsys", ""), 1, 1)
+    assert "the job failed" in shown and "Permission denied" in shown
+
+
+def test_without_a_gpu_it_gives_the_versions_and_exits_2(job):
+    done = job.autonvtx("doctor", "--gpu", env={"CUDA_VISIBLE_DEVICES": ""}, status=2)
+    assert "no GPU" in done.stderr
+    for subject in ("autonvtx", "interpreter", "torch", "nsys", "driver"):
+        assert re.search(rf"^{subject} +\S", done.stdout, re.MULTILINE)
+
+
+def test_on_a_gpu_both_triggers_are_tried():
+    commands = " ".join(word for case in CASES for word in command_for(case, "nsys", on_gpu=True))
+    assert set(re.findall(r"--capture-range=(\w+)", commands)) == {"cudaProfilerApi", "nvtx"}

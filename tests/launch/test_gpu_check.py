@@ -1,0 +1,132 @@
+"""The verdicts of `doctor --gpu` on kernels, in small files of nsys's and torch's own shape."""
+
+import itertools
+import json
+import sqlite3
+
+import pytest
+
+from autonvtx.launch.gpu_check import timelines, verdicts
+from autonvtx.launch.gpu_check.cases import GRAPH_STEP, SPINS_FOR_EACH_STEP, Case
+
+SCHEMA = """
+CREATE TABLE StringIds (id, value);
+CREATE TABLE NVTX_EVENTS (
+    start, end, eventType, text, textId, int64Value, category, domainId, globalTid
+);
+CREATE TABLE CUPTI_ACTIVITY_KIND_RUNTIME (start, correlationId, globalTid);
+CREATE TABLE CUPTI_ACTIVITY_KIND_KERNEL (shortName, correlationId, globalPid);
+INSERT INTO StringIds VALUES (1, 'spin_kernel'), (2, 'step');
+"""
+PROCESS, OTHER = 7 << 24, 8 << 24
+STRAY = f"INSERT INTO CUPTI_ACTIVITY_KIND_KERNEL VALUES (1, 0, {PROCESS})"
+
+
+def add_rank(database, process, delay=0):
+    """What steps 3 and 4 of the job should leave. Correlation ids repeat in each process."""
+    clock, ids, main = itertools.count(1 + delay), itertools.count(1), process + 1
+
+    def insert(table, *row):
+        database.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(row))})", row)
+
+    for category, phase in enumerate(SPINS_FOR_EACH_STEP):
+        insert("NVTX_EVENTS", 0, None, 33, phase, None, None, category, 1, main)
+    for step in (3, 4):
+        step_start = next(clock)
+        for category, (phase, each) in enumerate(SPINS_FOR_EACH_STEP.items()):
+            start, thread = next(clock), main + (phase == "backward")
+            for launch in itertools.islice(clock, step * each):
+                insert("CUPTI_ACTIVITY_KIND_RUNTIME", launch, number := next(ids), thread)
+                insert("CUPTI_ACTIVITY_KIND_KERNEL", 1, number, process)
+            insert("NVTX_EVENTS", start, next(clock), 59, "call", None, None, category, 1, main)
+        insert("NVTX_EVENTS", step_start, next(clock), 60, None, 2, step, None, 2, main)
+
+
+@pytest.fixture
+def export():
+    database = sqlite3.connect(":memory:")
+    database.executescript(SCHEMA)
+    add_rank(database, PROCESS)
+    yield database
+    database.close()
+
+
+def faults_in(export, **case):
+    return verdicts.faults_in(timelines.from_export(export), [3, 4], Case("", [], **case))
+
+
+def test_a_right_report_passes_with_and_without_shapes(export):
+    assert faults_in(export, shapes=False) == []
+    assert faults_in(export, shapes=True) == ["0 kernels lie in ranges with shapes"]
+    export.execute(
+        f"INSERT INTO NVTX_EVENTS VALUES (2, 3, 59, 'aten::mm, sizes = [[8]]', 0,0,9,0, {PROCESS})"
+    )
+    assert faults_in(export, shapes=True) == []
+    assert faults_in(export, shapes=False) == ["1 kernels lie in ranges with shapes"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "fault"),
+    [
+        (STRAY, "outside every step"),
+        ("DELETE FROM CUPTI_ACTIVITY_KIND_KERNEL WHERE rowid = 42", "11 slow kernels, not 12"),
+        ("UPDATE NVTX_EVENTS SET category = 0 WHERE eventType = 59", "forward of step 3 has 18"),
+        ("DELETE FROM NVTX_EVENTS WHERE category = 1", "outside every phase"),
+        ("DELETE FROM NVTX_EVENTS WHERE category = 1", "step 3 has 0 ranges for backward"),
+        ("UPDATE NVTX_EVENTS SET int64Value = int64Value + 1", "steps [4, 5], not [3, 4]"),
+        ("DROP TABLE CUPTI_ACTIVITY_KIND_KERNEL", "no kernels"),
+        ("DROP TABLE NVTX_EVENTS", "0 ranks' steps, not 1"),
+        (
+            f"DELETE FROM CUPTI_ACTIVITY_KIND_RUNTIME WHERE globalTid = {PROCESS + 2}",
+            "backward of step 3 has 0 slow kernels, not 6",
+        ),
+    ],
+)
+def test_a_wrong_report_fails(export, damage, fault):
+    export.execute(damage)
+    assert fault in " ".join(faults_in(export))
+
+
+def test_each_rank_is_judged_by_its_own_ranges(export):
+    assert faults_in(export, ranks=2) == ["the report of steps [3, 4] has 1 ranks' steps, not 2"]
+    add_rank(export, OTHER, delay=5)
+    export.execute(STRAY)  # One rank goes on while the other is still inside.
+    assert faults_in(export, ranks=2) == []
+    export.execute(f"UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET globalPid = {OTHER} WHERE rowid = 1")
+    assert faults_in(export, ranks=2) == [
+        "forward of step 3 has 2 slow kernels, not 3",
+        "forward of step 3 has 4 slow kernels, not 3",
+    ]
+
+
+def test_an_update_that_is_only_captured_in_a_graph_runs_no_kernels(export):
+    expected = f"optimizer of step {GRAPH_STEP} has 9 slow kernels, not 0"
+    assert faults_in(export, graph=True) == [expected]
+    export.execute("DELETE FROM CUPTI_ACTIVITY_KIND_KERNEL WHERE rowid BETWEEN 10 AND 18")
+    assert faults_in(export, graph=True) == []
+
+
+def test_a_trace_of_torchs_is_judged_alike(tmp_path):
+    def event(category, name, start, length=0, **details):
+        return {"cat": category, "name": name, "ts": start, "dur": length, "args": details}
+
+    def faults():
+        (path := tmp_path / "trace.json").write_text(json.dumps({"traceEvents": events}))
+        return verdicts.faults_in(timelines.from_trace(path), [1], Case("", [], shapes=True))
+
+    events = [{"ph": "M", "name": "process_name"}]
+    events.append(event("user_annotation", "autonvtx: step 1", 0, 40))
+    events.append(event("gpu_user_annotation", "autonvtx: step 1", 90, 40))
+    for start, (phase, count) in zip((10, 20, 30), SPINS_FOR_EACH_STEP.items(), strict=True):
+        events.append(event("user_annotation", f"torch/{phase}: call", start, 9))
+        for launch in range(start + 1, start + 1 + count):
+            events.append(event("cuda_runtime", "cudaLaunchKernel", launch, correlation=launch))
+            events.append(event("kernel", "spin_kernel(long)", launch + 90, correlation=launch))
+    assert faults() == ["0 kernels lie in ranges with shapes"]
+    events.insert(0, event("cpu_op", "Spin", 10.5, 1, **{"Input Dims": [[8, 64]]}))
+    assert faults() == []
+    events[-1]["args"]["correlation"] = 0
+    assert faults() == [
+        "spin_kernel(long) was launched outside every step",
+        "optimizer of step 1 has 2 slow kernels, not 3",
+    ]
