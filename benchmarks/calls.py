@@ -1,6 +1,7 @@
 """The cost added to one call, beside nsys's function trace and viztracer, in one process each."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -14,10 +15,19 @@ def rows(quick):
     run = [*RUN, "--strict", "--rules", "calls.yaml"]
     job = [sys.executable, JOBS / "time_calls.py"]
     window = ("-c", "nvtx", "-p", "capture@autonvtx", "--capture-range-end=stop")
-    nsys = nsys_profile("calls", *window, "--python-functions-trace=theirs.json")
+    theirs = "--python-functions-trace=theirs.json"
+    nsys = nsys_profile("calls", *window, theirs)
     output_of(*run, "--steps", "2", "--", *nsys, *job, "nsys", "nsys.json")
     outside, inside = json.loads(Path("nsys.json").read_text())
-    for when, budget, cost in (("outside a window", 0.15, outside), ("capturing", 0.75, inside)):
+    on_path = environment(PATH=f"{Path(nsys[0]).parent}{os.pathsep}{os.environ['PATH']}")
+    ours = "--tool", "nsys", f"--nsys-args={theirs}"
+    output_of(*run, *ours, "--steps", "2", "--", *job, "nsys", "nsys.json", env=on_path)
+    _, with_recorder = json.loads(Path("nsys.json").read_text())
+    for when, budget, cost in (
+        ("outside a window", 0.15, outside),
+        ("capturing", 0.75, inside),
+        ("capturing with the recorder too, as under `--tool nsys`", 0.75, with_recorder),
+    ):
         detail = (
             "{ours:.0f} ns; nsys's {theirs:.0f}, `nvtx.annotate` {annotate:.0f}, "
             "push and pop by hand {by_hand:.0f}"

@@ -19,6 +19,7 @@ from autonvtx.common import locations, variables
 from autonvtx.launch.environment import is_disabled, job_environment
 from autonvtx.launch.under_nsys import has_nvtx_domains
 from autonvtx.nsys import command as nsys_command
+from autonvtx.nsys.environment import attached_profiler
 from autonvtx.nsys.program import find_nsys
 from autonvtx.plan import Plan, Rule, Selector
 
@@ -97,8 +98,8 @@ def _recorder() -> Check:
 
 
 def _profiler() -> Iterator[Check]:
-    if injection := os.environ.get("NVTX_INJECTION64_PATH"):
-        yield Check("profiler", f"attached to this shell: {injection}")
+    if attached_profiler():
+        yield Check("profiler", f"attached to this shell: {os.environ['NVTX_INJECTION64_PATH']}")
     nsys = find_nsys()
     if nsys is None:
         fix = "for --tool nsys, install Nsight Systems and put it on PATH; other tools do without"

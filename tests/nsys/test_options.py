@@ -45,7 +45,7 @@ def test_warnings(tmp_path, monkeypatch, capfd, command, flags, expected):
     assert all(words in line for words, line in zip(expected, lines, strict=True))
 
 
-@pytest.mark.parametrize("pid", [os.getpid(), 2**30, "self/../1"])
+@pytest.mark.parametrize("pid", [pytest.param(os.getpid(), id="not nsys"), 2**30, "self/../1"])
 def test_a_pid_from_another_host_or_container_tells_nothing(monkeypatch, pid):
     monkeypatch.setenv("QUADD_AGENT_PID", str(pid))
     assert options.around_this_process.__wrapped__() is None

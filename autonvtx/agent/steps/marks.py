@@ -141,8 +141,10 @@ class MarkProbe:
 
 
 def _as_count(value: Any) -> int:
-    number = len(value) if isinstance(value, list | tuple) else arguments.as_number(value)
-    if isinstance(value, bool) or not isinstance(number, int) or not 0 <= number < 2**62:
+    number = value
+    if type(value) is not int:
+        number = len(value) if isinstance(value, (list, tuple)) else arguments.as_number(value)
+    if type(value) is bool or type(number) is not int or not 0 <= number < 2**62:
         raise TypeError(f"this {type(value).__name__} is not a whole number from 0 up")
     return number
 

@@ -13,11 +13,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from autonvtx.common.errors import UsageError
+from autonvtx.common.errors import UnreadableError, UsageError
 from autonvtx.launch.gpu_check import timelines
 from autonvtx.launch.gpu_check.cases import Case
 from autonvtx.launch.gpu_check.verdicts import faults_in
 from autonvtx.nsys.environment import NVTX_TRIGGER
+from autonvtx.nsys.export import exported
 from autonvtx.nsys.program import find_nsys
 from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN
 
@@ -110,7 +111,7 @@ def _judge(case: Case, folder: Path, nsys: str, on_gpu: bool) -> list[str]:
         return [f"there are {len(reports)} reports, not {len(case.windows)}"]
     try:
         found = [_read(report, nsys) for report in reports]
-    except (OSError, ValueError, KeyError, sqlite3.Error) as error:
+    except (OSError, ValueError, KeyError, sqlite3.Error, UnreadableError) as error:
         return [f"a report cannot be read: {error}"]
     found.sort(key=lambda timeline: sorted(timeline.steps().values()))
     pairs = zip(found, case.windows, strict=True)
@@ -121,17 +122,8 @@ def _judge(case: Case, folder: Path, nsys: str, on_gpu: bool) -> list[str]:
 def _read(report: Path, nsys: str) -> timelines.Timeline:
     if report.suffix == ".json":
         return timelines.from_trace(report)
-    with _exported(report, nsys) as export, closing(sqlite3.connect(export)) as database:
+    with exported(report, nsys) as export, closing(sqlite3.connect(export)) as database:
         return timelines.from_export(database)
-
-
-@contextmanager
-def _exported(report: Path, nsys: str) -> Iterator[Path]:
-    with _scratch() as folder:
-        export = folder / "export.sqlite"
-        if _run([nsys, "export", "-t", "sqlite", "-o", str(export), str(report)], folder) != 0:
-            raise ValueError(f"nsys export failed: {''.join(_output(folder)[-1:])}")
-        yield export
 
 
 @contextmanager
