@@ -60,18 +60,17 @@ def prepare_all(sinks: Sequence[Sink], label: Label) -> BeginEnd:
     prepared = [sink.prepare(label) for sink in sinks]
     both = prepared.pop()
     while prepared:
-        both = _nested(prepared.pop(), both)
+        both = _nested(prepared.pop(), both, bool(label.payload))
     return both
 
 
-def _nested(outer: BeginEnd, inner: BeginEnd) -> BeginEnd:
+def _nested(outer: BeginEnd, inner: BeginEnd, has_payload: bool) -> BeginEnd:
     (begin_outer, end_outer), (begin_inner, end_inner) = outer, inner
-
-    def begin(*payload: float) -> tuple[Any, Any]:
-        return begin_outer(*payload), begin_inner(*payload)
 
     def end(tokens: tuple[Any, Any]) -> None:
         end_inner(tokens[1])
         end_outer(tokens[0])
 
-    return begin, end
+    if has_payload:
+        return lambda payload: (begin_outer(payload), begin_inner(payload)), end
+    return lambda: (begin_outer(), begin_inner()), end
