@@ -13,7 +13,7 @@ from autonvtx.account import damage, wording
 from autonvtx.account import processes as about
 from autonvtx.account.processes import Finding, Process
 from autonvtx.account.rules import rule_findings
-from autonvtx.account.stored import Stored
+from autonvtx.account.stored import INTERRUPTED, Stored
 from autonvtx.account.windows import setting_findings, window_findings
 from autonvtx.common.errors import UsageError
 from autonvtx.common.messages import say
@@ -43,7 +43,8 @@ def closing_account(
 def final_account(plan: Plan, more: Sequence[Finding] = (), *, shared: bool) -> Account | None:
     """Leaves the run. Where owners have `shared` one log, only the last to leave gives one."""
     folder = Path(str(plan.settings.out))
-    _prepare_for_others(folder, plan, more)
+    if not _prepare_for_others(folder, plan, more):
+        more = [*more, Finding(INTERRUPTED, failure=True)]
     owners.leave(str(folder), plan.run_id)
     others = owners.still_running(str(folder))
     # One that joins late speaks again, because the earlier account could not know of it.
@@ -73,7 +74,14 @@ def losses_of(run: Run) -> list[str]:
         processes = about.processes_of(run, others)
         stored = Stored(run, plan.settings.windows is not None)
         findings = [*about.notes(processes), *_launchers_findings(run.folder)]
-        if not others:  # Until then, reports and workers' files are still on their way.
+        if any(owner.host == owners.host() for owner in others):
+            # Reports and workers' files are still on their way.
+            findings += damage.orphaned_files(run)
+        else:
+            if others:  # From here, a launcher that was killed looks like one that runs.
+                hosts = wording.listed(sorted({owner.host for owner in others}))
+                text = f"the run has not ended on {hosts}; if it was killed, ranges may be missing"
+                findings.append(Finding(text, failure=True))
             list(stored.look_into())  # `report` itself says what is wrong with a report.
             findings += _capture_findings(run, plan, processes, stored, only_opened=True)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error):
@@ -81,16 +89,17 @@ def losses_of(run: Run) -> list[str]:
     return list(dict.fromkeys(finding.text for finding in findings if finding.failure))
 
 
-def _prepare_for_others(folder: Path, plan: Plan, more: Sequence[Finding]) -> None:
-    """Leaves what only this host knows, for the last account and for `report`."""
+def _prepare_for_others(folder: Path, plan: Plan, more: Sequence[Finding]) -> bool:
+    """Leaves what only this host knows, for the last account. False if interrupted."""
+    stored = Stored(Run(folder, {}, ()), True)
     try:
         if failures := [finding.text for finding in more if finding.failure]:
             (folder / layout.CONTROL / f"{_FAILURES}{plan.run_id}").write_text(json.dumps(failures))
         if plan.settings.tool == "nsys":
-            stored = Stored(Run(folder, {}, ()), True)
             list(stored.look_into(_own_prefix(), remember=True))
     except OSError:
         pass
+    return not stored.was_interrupted
 
 
 def _own_prefix() -> str:
@@ -114,8 +123,7 @@ def _capture_findings(
     yield from about.unseen_ranges(processes)
     yield from about.unfetched_records(processes)
     yield from damage.damaged_files(plan.settings, processes, stored)
-    if not any(process.awaits_report for process in processes):
-        yield from damage.orphaned_files(run)
+    yield from damage.orphaned_files(run)
 
 
 def say_account(plan: Plan) -> None:
@@ -140,9 +148,11 @@ def _account(run: Run, plan: Plan, more: Sequence[Finding]) -> Account:
     processes = about.processes_of(run, others)
     recorded = any(p.tool == "record" and p.log.all("label") for p in processes)
     stored, of_reports = Stored(run, plan.settings.windows is not None), []
-    if plan.settings.tool == "nsys":
-        # While other launchers run, their reports may be half written.
+    stored.was_interrupted = any(finding.text == INTERRUPTED for finding in more)
+    if plan.settings.tool == "nsys" and not stored.was_interrupted:
         of_reports = list(stored.look_into(_own_prefix() if others else "", remember=True))
+        if any(owner.host == owners.host() for owner in others):
+            of_reports = []  # Some may be half written. The last launcher to end will tell.
     findings = [
         *about.overview(processes),
         *about.absentees(plan, processes),

@@ -51,8 +51,18 @@ def _fault(settings: Settings, process: Process, stored: Stored) -> str | None:
         return "the ranges of {who} are left out: the .ranges file is missing"
     if found and found.is_damaged:
         return "some ranges of {who} are left out: the .ranges or .jsonl file is damaged"
-    if settings.windows is None and process.selected and process.counts_steps:
-        return _fault_of_whole_run(settings, process, stored)
+    if settings.windows is not None or not process.selected:
+        return None
+    if process.counts_steps and (fault := _fault_of_whole_run(settings, process, stored)):
+        return fault
+    is_traced = process.tool in ("nvtx", "nsys") and process.has_profiler and not process.is_forked
+    # Ray ends all its workers so, long after their last range.
+    if (
+        is_traced
+        and process.has_emitted
+        and not (log.latest("exit") or process.role or log.all("nsys"))
+    ):
+        return "{who} ended abruptly, so nsys may lack the last ranges"
     return None
 
 
@@ -62,11 +72,11 @@ def _fault_of_whole_run(settings: Settings, process: Process, stored: Stored) ->
         steps, is_all, place = [number for _, number in found.steps], found.is_all, "the record"
         if any(note.get("kind") == "limit" for note in process.log.all("note")):
             return None
-    elif process.tool == "nsys" and process.has_profiler and not process.awaits_report:
+    elif process.tool == "nsys" and process.has_profiler:
+        is_part = process.log.latest("process").get("nsys_takes_part")
+        if is_part or process.awaits_report or stored.was_interrupted:
+            return None
         steps, is_all, place = stored.profiled(process), True, "nsys's report"
-    elif process.tool == "nvtx" and process.has_profiler and not process.log.latest("exit"):
-        # Ray ends all its workers so, long after their last range.
-        return None if process.role else "{who} ended abruptly, so nsys may lack the last ranges"
     else:
         return None
     # With --ranks or --roles, the first steps may have come before the process was selected.

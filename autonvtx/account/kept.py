@@ -10,7 +10,7 @@ from typing import NamedTuple
 from autonvtx.account import wording
 from autonvtx.account.processes import Process, who
 from autonvtx.account.stored import Stored
-from autonvtx.run_folder.spans import Span
+from autonvtx.run_folder.spans import Span, spans_of
 
 _ABRUPT = "the process ended abruptly, and nsys then loses its last events"
 
@@ -29,7 +29,7 @@ class WindowResult:
         self.ran: list[int] = []  # each process's first and last finished step
         self.faults: dict[str, list[Process]] = defaultdict(list)
         self._steps: set[int] = set()
-        self._is_whole = False  # on some process
+        self._is_whole = False  # on some process, and with rising numbers
         self._keepers: dict[int, Process] = {}  # by id, as a process may have several spans
         self._out_of_sight: dict[int, Process] = {}
 
@@ -53,7 +53,7 @@ class WindowResult:
         if steps:
             self._steps.update(steps)
             self._keepers[id(process)] = process
-            self._is_whole |= is_whole
+            self._is_whole |= is_whole and steps == sorted(steps)
         if kept.is_whole and kept.fault:
             self.faults[kept.fault].append(process)
         elif not (is_whole or process.is_running):
@@ -81,15 +81,10 @@ class WindowResult:
 
 def _kept_of(process: Process, span: Span, stored: Stored) -> _Kept:
     """For a process whose tool stores into the run folder."""
-    records = stored.records(process)
-    closed_ns = float("inf") if span.closed_ns is None else span.closed_ns
-    # By time, as a step's number can turn out other than the one that it opened the window with.
-    in_time = records.steps if records else []
-    recorded = [number for end, number in in_time if span.opened_ns <= end <= closed_ns]
+    recorded = _recorded(process, span, stored)
     if span.last is None:
         return _Kept(recorded, True)
-    low, high = sorted((span.first, span.last))
-    profiled = [number for number in stored.profiled(process) if low <= number <= high]
+    profiled = _profiled(process, span, stored)
 
     def has_all(steps: list[int]) -> bool:
         if span.calls is not None:
@@ -103,13 +98,46 @@ def _kept_of(process: Process, span: Span, stored: Stored) -> _Kept:
         return _Kept(profiled, True)
     if not has_all(recorded):
         return _Kept([*recorded, *profiled], False, _why_lost(process, span, stored))
-    if process.tool == "record" or process.awaits_report:
+    if process.tool == "record" or process.awaits_report or stored.was_interrupted:
         return _Kept(recorded, True)
     lacking = wording.step_list(set(recorded) - set(profiled) or recorded)
     cause = _why_not_in_nsys(process, span, stored)
     return _Kept(
         recorded, True, f"nsys's report lacks {lacking}, so host time is all there is{cause}"
     )
+
+
+def _recorded(process: Process, span: Span, stored: Stored) -> list[int]:
+    """By time: numbers can repeat, or turn out other than the one that opened the window."""
+    records = stored.records(process)
+    closed_ns = float("inf") if span.closed_ns is None else span.closed_ns
+    steps = records.steps if records else []
+    return [number for end, number in steps if span.opened_ns <= end <= closed_ns]
+
+
+def _profiled(process: Process, span: Span, stored: Stored) -> list[int]:
+    """A profiler's clock is not ours, so by order if no step is missing, and else by number."""
+    everything, spans = stored.profiled(process), spans_of(process.log)
+    counts = [next(n for n in (s.calls, s.finished, -1) if n is not None) for s in spans]
+    recorded = _recorded(process, span, stored)
+    if span.closed_ns is None:
+        counts[-1] = len(recorded)
+    if min(counts) >= 0 and sum(counts) == len(everything):
+        before = sum(counts[: spans.index(span)])
+        return everything[before : before + counts[spans.index(span)]]
+    if records := stored.records(process):
+        everything = with_first_corrected(everything, [number for _, number in records.steps])
+    low, high = sorted((span.first, span.last or 0))
+    known = set(recorded)
+    return [number for number in everything if number in known or low <= number <= high]
+
+
+def with_first_corrected(profiled: list[int], recorded: list[int]) -> list[int]:
+    """A job's first step is named by a guess, which the recorder corrects and NVTX cannot."""
+    is_wrong = profiled and recorded and profiled[0] != recorded[0]
+    if is_wrong and (profiled[0] not in recorded or profiled[:1] == profiled[1:2]):
+        return [recorded[0], *profiled[1:]]
+    return profiled
 
 
 def _why_lost(process: Process, span: Span, stored: Stored) -> str:

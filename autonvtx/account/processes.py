@@ -77,7 +77,7 @@ def processes_of(run: Run, others: Sequence[owners.Owner]) -> list[Process]:
                 bool(identity.get("selected", True)),
                 identity.get("follows") is not None,
                 running,
-                host in busy_hosts,
+                host in busy_hosts or bool(others and log.all("nsys")),  # a Ray worker's own nsys
             )
         )
     return processes

@@ -21,6 +21,8 @@ _STEP_IN_TRACE = re.compile(
     rf'(-?\d{{1,18}})"'.encode()
 )
 
+INTERRUPTED = "nsys's reports were not looked into, so they may lack steps; `report` will tell"
+
 
 class Stored:
     """`records` and `profiled` look at each file once, when first asked."""
@@ -28,8 +30,10 @@ class Stored:
     def __init__(self, run: Run, has_windows: bool) -> None:
         self._run, self._has_windows = run, has_windows
         self._records: dict[Path, Records | None] = {}
-        self._under_nsys: dict[Path, list[int]] = defaultdict(list)  # by the process's events file
+        # By the path of a process's events: each step's start and number.
+        self._under_nsys: dict[Path, list[tuple[int, int]]] = defaultdict(list)
         self.has_unreadable_report = False
+        self.was_interrupted = False  # The user would not wait, so what nsys has is unknown.
 
     def records(self, process: Process) -> Records | None:
         """None if the recorder's file is not there."""
@@ -45,12 +49,15 @@ class Stored:
     def profiled(self, process: Process) -> list[int]:
         """The finished steps in the profiler's reports. For nsys's, call `look_into` first."""
         if process.tool != "torch":
-            return self._under_nsys[process.log.events_path]
+            return [number for _, number in sorted(self._under_nsys[process.log.events_path])]
         paths = (self._run.folder / event["path"] for event in process.log.all("report"))
         return [number for path in paths for number in _steps_in_trace(path)]
 
     def look_into(self, prefix: str = "", remember: bool = False) -> Iterator[Finding]:
-        """Reads nsys's reports whose names begin with `prefix`, and yields their faults."""
+        """Reads nsys's reports whose names begin with `prefix`, and yields their faults.
+
+        With `remember`, as a run ends, it keeps what it found and can be cut short by Ctrl-C.
+        """
         # Imported late, as the account of a job without a launcher is made inside that job.
         from autonvtx.nsys import contents, export
 
@@ -59,13 +66,19 @@ class Stored:
                 if not path.name.startswith(prefix):
                     continue
                 host, steps, lost_events = contents.contents_of(self._run.folder, path, remember)
+            except KeyboardInterrupt:
+                if not remember:
+                    raise
+                self.was_interrupted = True
+                yield Finding(INTERRUPTED, failure=True)
+                return
             except (UnreadableError, OSError) as error:
                 self.has_unreadable_report = True
                 yield Finding(f"cannot read {wording.path(path)}: {error}", failure=True)
                 continue
             for pid, start_ns, number in steps:
                 if log := log_at(self._run, host, pid, start_ns):
-                    self._under_nsys[log.events_path].append(number)
+                    self._under_nsys[log.events_path].append((start_ns, number))
             for text in lost_events:
                 yield Finding(f"nsys warns of lost events in {path.name}: {text}", failure=True)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from autonvtx.account.processes import Finding
 
 STRICT_FAILURE = 3
+_QUIET_SECONDS = 5
 
 
 def supervise(plan: Plan, command: Sequence[str], nsys_args: Sequence[str] = ()) -> int:
@@ -82,7 +84,8 @@ def _close(plan: Plan, findings: Sequence[Finding]) -> bool:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         from autonvtx.account.closing import final_account
 
-        account = final_account(plan, findings, shared=owners.one_of_many_tasks())
+        with _while_reading_reports() if plan.settings.tool == "nsys" else contextlib.nullcontext():
+            account = final_account(plan, findings, shared=owners.one_of_many_tasks())
         if account is None:
             return True
         if account.recorded:
@@ -95,6 +98,26 @@ def _close(plan: Plan, findings: Sequence[Finding]) -> bool:
     except Exception as error:  # The job's status must get out whatever its folder holds.
         say(f"cannot give an account of {plan.settings.out}: {error!r}")
         return False
+
+
+@contextlib.contextmanager
+def _while_reading_reports() -> Iterator[None]:
+    """That can take minutes, so it is announced, and a scheduler's SIGTERM acts as Ctrl-C does."""
+    handlers: dict[int, Callable[..., object]] = {
+        signal.SIGTERM: signal.default_int_handler,
+        signal.SIGALRM: lambda *_: say("looking into nsys's reports (Ctrl-C to skip)"),
+    }
+    process.forget(*handlers)
+    before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, handlers)
+    signal.alarm(_QUIET_SECONDS)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _say_phase_table(folder: Path) -> None:

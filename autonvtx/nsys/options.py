@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autonvtx.nsys.environment import AGENT_VARIABLE, CUDA_TRIGGER, NVTX_TRIGGER, OUTPUT_VARIABLE
+from autonvtx.nsys.environment import (
+    AGENT_VARIABLE,
+    CUDA_TRIGGER,
+    EXTRA_OPTIONS_VARIABLE,
+    NVTX_TRIGGER,
+    OUTPUT_VARIABLE,
+)
 from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN
 
 OUR_RANGE = f"{CAPTURE_RANGE}@{OWN_DOMAIN}"
@@ -71,6 +78,13 @@ def by_long_name(words: Sequence[str]) -> dict[str, str]:
             value = rest.pop(0)
         options[name] = value
     return options
+
+
+def ours_takes_only_part() -> bool:
+    """Whether `--nsys-args` choose what the nsys around this process captures."""
+    given = by_long_name(json.loads(os.environ.get(EXTRA_OPTIONS_VARIABLE, "[]")))
+    is_timed = bool(given.keys() & {"--delay", "-y", "--duration", "-d", "--start-later", "-Y"})
+    return is_timed or given.get("--capture-range", "none") != "none"
 
 
 def in_command(command: Sequence[str]) -> Options | None:

@@ -64,3 +64,11 @@ def positions_by_key(keys: Array) -> dict[int, Array]:
     order = np.argsort(keys, kind="stable")
     distinct, first = np.unique(keys[order], return_index=True)
     return dict(zip(distinct.tolist(), np.split(order, first[1:]), strict=False))
+
+
+def earlier_uses(numbers: Array) -> Array:
+    """For each number, how often it has occurred before."""
+    order = np.argsort(numbers, kind="stable")
+    uses = np.empty(len(numbers), np.int64)
+    uses[order] = np.arange(len(numbers)) - np.searchsorted(numbers[order], numbers[order])
+    return uses

@@ -19,7 +19,7 @@ from autonvtx.report.breakdown import (
     break_down,
 )
 from autonvtx.report.gpu import BUSY
-from autonvtx.report.intervals import positions_by_key
+from autonvtx.report.intervals import earlier_uses, positions_by_key
 from autonvtx.report.model import Array, Label, Process, Recording
 from autonvtx.report.phases import in_order
 from autonvtx.report.progress import with_progress
@@ -159,20 +159,13 @@ def _phases_used(member: Breakdown) -> list[str]:
 def _line_up(members: list[Breakdown]) -> tuple[list[Array], int]:
     """Each member's columns. The nth step with some number is the same step on every rank."""
     numbers = [member.steps.number for member in members]
-    repeat = np.concatenate([_earlier_uses(member_numbers) for member_numbers in numbers])
+    repeat = np.concatenate([earlier_uses(member_numbers) for member_numbers in numbers])
     number = np.unique(np.concatenate(numbers), return_inverse=True)[1]
     keys, key = np.unique(number * (repeat.max() + 1) + repeat, return_inverse=True)
     first_start = np.full(len(keys), np.iinfo(np.int64).max)
     np.minimum.at(first_start, key, np.concatenate([member.steps.start for member in members]))
     column = np.argsort(np.argsort(first_start, kind="stable"))[key]
     return np.split(column, np.cumsum([len(each) for each in numbers])[:-1]), len(keys)
-
-
-def _earlier_uses(numbers: Array) -> Array:
-    order = np.argsort(numbers, kind="stable")
-    uses = np.empty(len(numbers), np.int64)
-    uses[order] = np.arange(len(numbers)) - np.searchsorted(numbers[order], numbers[order])
-    return uses
 
 
 def _own_by_step(

@@ -16,6 +16,7 @@ _RANK = (
 )
 _ADDRESS = r"(?:(?:local|master)[-_]addr|main[-_]process[-_]ip|rdzv[-_](?:endpoint|conf))"
 _DEVICE = r"(?:gpu|gpu[-_]id|device|cuda_visible_devices|nproc[-_]per[-_]node)"
+_NODE = r"--(?:node|machine)[-_]rank[= ](\d+)"
 _RANK_VARIABLES = ("RANK", "NODE_RANK", "LOCAL_RANK")
 _MEETING_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")
 
@@ -39,6 +40,11 @@ class Kinship(NamedTuple):
         if not group and any(ranks) and os.environ.get("MASTER_ADDR"):
             group = " ".join(os.environ.get(name, "") for name in _MEETING_VARIABLES)
         words = _common_words(command, any(ranks))
+        if not group and (node := re.search(_NODE, " ".join(command))):
+            # A launcher such as torchrun: its nodes may give the script different arguments.
+            script = next((at for at, word in enumerate(words) if word.endswith(".py")), len(words))
+            group, _ = _without("config[-_]file", r"\S+", " ".join(words[: script + 1]))
+            ranks.append(node[1])
         after = zip(["", *words], words, strict=False)
         outline = [word for last, word in after if not word.isdecimal() or _takes_a_value(last)]
         return cls(_sum(words), _sum(outline), group and _sum([group]), _sum([str(task), *ranks]))

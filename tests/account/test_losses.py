@@ -1,6 +1,7 @@
 """Only what is stored is called captured. A loss fails --strict, and `report` repeats it."""
 
 import json
+import os
 import random
 import re
 import signal
@@ -220,3 +221,93 @@ def test_the_steps_called_captured_are_those_that_report_finds(job, request, too
     assert set(found) <= set(ran)
     if found != ran:
         assert done.returncode != 0 and re.search("lost|left out|ends early", warnings), done.stderr
+
+
+NUMBERED = """
+    import os, sys, time
+    def work(): time.sleep(0.002); [tick() for _ in range(int(sys.argv[1]))]
+    def tick(): pass
+    class Loop:
+        done = 100
+        def step(self, batch): work(); self.count()
+        def count(self): self.done += 1
+    loop = Loop()
+    for batch in [*range(6)] * 2: loop.step(batch)
+    exec(sys.argv[2])
+"""
+
+
+def numbered_by(job, path):
+    job.write("train.py", NUMBERED)
+    step = f"step: {{target: __main__:Loop.step, number: {path}}}"
+    job.write("rules.yaml", f"rules: [__main__:work, __main__:tick]\n{step}")
+
+
+def test_numbers_that_start_again_in_a_window_are_no_loss(job, nsys):
+    numbered_by(job, "batch")
+    done = under_nsys(job, nsys, *WITH_RULES, "--strict", "--steps=+5-9", *train(0, "pass"))
+    assert called_captured(done.stderr) == [0, 1, 2, 4, 5]
+    assert reported(job, env=on_path(nsys)) == ([0, 1, 2, 4, 5], "")
+
+
+def test_a_first_step_whose_number_was_guessed_wrong_is_there_once(job, nsys):
+    numbered_by(job, "self.done")
+    done = under_nsys(job, nsys, *WITH_RULES, "--steps=+1-20", *train(3000, "os._exit(0)"))
+    assert re.search("lacks steps? (?!101)", done.stderr)
+    assert reported(job, env=on_path(nsys))[0] == called_captured(done.stderr) == [*range(101, 113)]
+    table = job.autonvtx("report", "run", "--format", "csv", env=on_path(nsys)).stdout
+    assert (table.count(",work,"), table.count(",tick,")) == (12, 12 * 3000)
+
+
+def test_a_helper_that_is_terminated_in_a_window_keeps_every_range(job, nsys):
+    job.write("rules.yaml", "rules: [__main__:load]\nstep: __main__:step")
+    program = """
+        import multiprocessing
+        def load(n): pass
+        def step():
+            with multiprocessing.get_context("spawn").Pool(1) as pool: pool.map(load, range(40))
+        if __name__ == "__main__": step()
+    """
+    job.write("pool.py", program)
+    under_nsys(job, nsys, *WITH_RULES, "--strict", "--steps=1", "python", "pool.py")
+    table = job.autonvtx("report", "run", "--format", "csv", env=on_path(nsys)).stdout
+    assert table.count(",load,") == 40
+
+
+def test_an_abrupt_end_is_told_in_a_job_without_steps(job, nsys):
+    job.write("rules.yaml", "rules: [__main__:work]")
+    done = under_nsys(job, nsys, *WITH_RULES, "--strict", *train(9, 0, "6=os._exit(0)"), status=3)
+    assert "ended abruptly, so nsys may lack the last ranges" in done.stderr
+
+
+def test_a_capture_range_of_the_users_choice_is_no_loss(job, nsys):
+    own = "--nsys-args=-c nvtx -p work@app --capture-range-end=stop"
+    under_nsys(job, nsys, *WITH_RULES, "--strict", own, *train(4))
+
+
+def test_report_on_another_host_still_tells_of_a_missing_rank(job):
+    job.run(*WITH_RULES, *as_ranks(train(4), train(4)))
+    next(job.out.glob("processes/*.jsonl")).unlink()
+    job.write("run/control/joined-1-1-1-1-node2", "")
+    warnings = reported(job)[1]
+    assert "1 process is left out" in warnings and "has not ended on node2" in warnings
+
+
+def test_a_launcher_does_not_judge_the_report_that_another_is_writing(job, nsys):
+    launch = [*AUTONVTX, "run", "--out=run", "--strict", "--tool=nsys", *WITH_RULES, "--steps=2,4"]
+    command = train(5, 0, "5=os.environ['RANK'] == '1' and input(' \\n')")
+    slow = job.start(*launch, *command, env={**on_path(nsys), "RANK": 1})
+    slow.stdout.readline()
+    job.write(f"run/reports/{os.uname().nodename.partition('.')[0]}-1-ab.nsys-rep", "")
+    job.execute(*launch, *command, env={**on_path(nsys), "RANK": 0})
+    assert "cannot read" in slow.communicate("\n")[1]
+
+
+def test_a_signal_skips_the_look_into_reports_but_not_the_account(job, nsys):
+    slow = f'[ "$1" = export ] && kill $PPID && exec sleep 100; exec {nsys.path} "$@"'
+    job.write("bin/nsys", f"#!/bin/sh\n{slow}").chmod(0o755)
+    path = {"PATH": f"{job.folder / 'bin'}:{on_path(nsys)['PATH']}"}
+    done = under_nsys(
+        job, nsys, *WITH_RULES, "--strict", "--steps=2", *train(3), env=path, status=3
+    )
+    assert "were not looked into" in done.stderr and "captured step 2\n" in done.stderr

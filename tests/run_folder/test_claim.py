@@ -114,6 +114,11 @@ def test_other_settings_or_another_scheduler_job_never_share(arrive):
         ("sh -c 'torchrun --node_rank 0 t.py'", "sh -c 'torchrun --node_rank 1 t.py'"),
         ("torchrun --rdzv-endpoint=localhost:99 t.py", "torchrun --rdzv-endpoint=a:99 t.py"),
         ("bash start.sh 0", "bash start.sh 1"),
+        ("torchrun --node_rank 0 t.py --log a.log", "torchrun --node_rank 1 t.py --log b.log"),
+        (
+            "launch --machine_rank 0 --config_file a t.py",
+            "launch --machine_rank 1 --config_file b t.py",
+        ),
     ],
 )
 def test_nodes_whose_commands_say_which_they_are_share_the_folder(arrive, first, second):
@@ -130,6 +135,7 @@ def test_nodes_whose_commands_say_which_they_are_share_the_folder(arrive, first,
         ("python t.py --lora_rank 8", "python t.py --lora_rank 16"),
         ("python t.py lora.rank=8", "python t.py lora.rank=16"),
         ("torchrun --node_rank 0 a.py", "torchrun --node_rank 1 b.py"),
+        ("torchrun --node_rank 0 t.py --seed 1", "torchrun --node_rank 0 t.py --seed 2"),
         ("torchrun --rdzv-endpoint=a:98 t.py", "torchrun --rdzv-endpoint=a:99 t.py"),
     ],
 )

@@ -119,7 +119,7 @@ class Target:
         elif held := _held_function(value, qualname):
             search.found.append(held)
         elif is_class(value):
-            entries = [name for name in ("__enter__", "__aenter__") if defining_class(value, name)]
+            entries = [name for name in ("__enter__", "__aenter__") if _has_method(value, name)]
             if self.selector.kind == "context" and entries:
                 for entry in entries:
                     search.found += _member(value, entry, qualname, suffix=False)
@@ -247,7 +247,12 @@ def _held_function(holder: object, qualname: str) -> Found | None:
 
 def find_member(cls: type, name: str) -> Found | None:
     """None if the class lacks it, or cannot be patched."""
-    return next(iter(_member(cls, name, "")), None) if defining_class(cls, name) else None
+    return next(iter(_member(cls, name, "")), None) if _has_method(cls, name) else None
+
+
+def _has_method(cls: type, name: str) -> bool:
+    """A class says `__enter__ = None` to refuse a method that it would inherit."""
+    return callable(function_of(static_attribute(cls, name)))
 
 
 def _member(owner: Any, name: str, prefix: str, suffix: bool = True) -> list[Found]:

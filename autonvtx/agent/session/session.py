@@ -24,6 +24,7 @@ from autonvtx.agent.windows.requests import Requests
 from autonvtx.agent.windows.schedule import Schedule
 from autonvtx.agent.windows.selection import Selection
 from autonvtx.nsys.environment import attached_profiler
+from autonvtx.nsys.options import ours_takes_only_part
 from autonvtx.plan import USER_STEP_PRIORITY, Plan
 
 _FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags of a process
@@ -37,7 +38,8 @@ class Session:
         settings, tool, attached = plan.settings, tool_name(plan.settings), attached_profiler()
         self.has_windows = settings.windows is not None
         forked = bool(parent) or _was_forked_before_we_came()
-        self.journal = journal = Journal(plan, tool=tool, forked=forked, profiler=attached)
+        about = {"nsys_takes_part": True} if tool == "nsys" and ours_takes_only_part() else {}
+        self.journal = journal = Journal(plan, tool=tool, forked=forked, profiler=attached, **about)
         self.identity = identity = Identity(settings, journal, rank_finders)
         self.sinks, profilers = make_tool(tool, identity, journal)
         # A child may be a rank of its own, but not once its parent has begun to capture steps.

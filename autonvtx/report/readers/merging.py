@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 
+from autonvtx.account.kept import with_first_corrected
 from autonvtx.plan import CAPTURE_RANGE, OWN_DOMAIN
-from autonvtx.report.intervals import covered
+from autonvtx.report.intervals import covered, earlier_uses
 from autonvtx.report.model import STEP, Activity, Array, Label, outermost_first
 
 
 def merged(profiled: Activity, recorded: Activity, warm_up: int) -> Activity:
     """If nsys lacks a step, all but the steps that it does have comes from the recorder."""
     theirs, ours = _finished_steps(profiled), _finished_steps(recorded)
-    if len(theirs) >= len(ours):
+    numbers = with_first_corrected(theirs["payload"].tolist(), ours["payload"].tolist())
+    # nsys loses the end, so of a number that repeats it has the earlier uses.
+    uses = Counter(numbers)
+    in_both = earlier_uses(ours["payload"]) < [uses[each] for each in ours["payload"].tolist()]
+    if in_both.all() and (len(ours) or not _lacks_calls(profiled, recorded)):
         return profiled
-    # The two clocks differ by more than a short step lasts, so a step in both lines them up.
-    _, in_ours, in_theirs = np.intersect1d(ours["payload"], theirs["payload"], return_indices=True)
-    ranges = recorded.ranges.copy()
-    shift = int(theirs["start"][in_theirs[-1]] - ours["start"][in_ours[-1]]) if len(in_ours) else 0
-    both = ours[np.isin(ours["payload"], theirs["payload"])]
+    if numbers:
+        profiled = _renumbered(profiled, theirs[0], numbers[0])
+        theirs = _finished_steps(profiled)
+    both, ranges, shift = ours[in_both], recorded.ranges.copy(), 0
+    if len(both):  # The two clocks differ by more than a short step lasts, so this lines them up.
+        shift = int(
+            theirs["start"][theirs["payload"] == both["payload"][-1]][-1] - both["start"][-1]
+        )
     # What was still open when the process died has been given the time of its last event.
     was_open = profiled.is_work() & (
         profiled.ranges["end"] == profiled.ranges["end"].max(initial=0)
@@ -39,11 +48,27 @@ def merged(profiled: Activity, recorded: Activity, warm_up: int) -> Activity:
         profiled,
         labels=labels,
         # With no whole step to show for it, GPU time would read as zero.
-        gpu=profiled.gpu if (theirs["payload"] != warm_up).any() else profiled.gpu[:0],
+        gpu=profiled.gpu
+        if (theirs["payload"] != warm_up).any() or not len(ours)
+        else profiled.gpu[:0],
         ranges=outermost_first(np.concatenate([kept, added])),
         window_starts=tuple(start + shift for start in recorded.window_starts),
-        host_only_steps=tuple(set(ours["payload"].tolist()) - set(theirs["payload"].tolist())),
+        host_only_steps=tuple(ours["payload"][~in_both].tolist()),
     )
+
+
+def _lacks_calls(profiled: Activity, recorded: Activity) -> bool:
+    """For a process with no steps of its own, such as a pool's worker that was terminated."""
+    ours = set(recorded.labels)
+    return bool(profiled.having(lambda label: label in ours).sum() < len(recorded.ranges))
+
+
+def _renumbered(activity: Activity, step: Array, number: int) -> Activity:
+    ranges = activity.ranges.copy()
+    inside = (ranges["step"] == step["payload"]) & (ranges["start"] < step["end"])
+    ranges["step"][inside] = number
+    ranges["payload"][inside & activity.is_step()] = number
+    return replace(activity, ranges=ranges)
 
 
 def _finished_steps(activity: Activity) -> Array:

@@ -214,3 +214,20 @@ lib.step(late)
     instrumented(job, "rules: [lib:mark]\nstep: lib:step", "-c", program, flags=["--steps", "1"])
     _, block, mark = job.ranges()
     assert block.name == "shared" and block.contains(mark)
+
+
+@pytest.mark.parametrize("refused", ["__aenter__", "__aexit__", "__enter__ = __exit__"])
+def test_a_method_that_a_class_refuses_with_none_is_left_alone(job, refused):
+    program = f"""
+        import asyncio
+        cache = None
+        class Guard:
+            def __enter__(self): pass
+            def __exit__(self, *exception): pass
+            async def __aenter__(self): pass
+            async def __aexit__(self, *exception): pass
+            {refused} = None
+        print(cache is None, asyncio.run(asyncio.sleep(0)), None in vars(Guard).values())
+    """
+    job.write("guard.py", program)
+    both_ways(job, "rules: [{target: __main__:Guard, kind: context}]", "guard.py")
