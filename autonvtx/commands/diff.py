@@ -39,7 +39,7 @@ def _percentage(text: str) -> float:
 
 def execute(arguments: argparse.Namespace) -> int:
     recordings = [open_recording(path) for path in (arguments.baseline, arguments.run)]
-    before, after = (summarise(recording, by_step=True) for recording in recordings)
+    before, after = (summarise(recording) for recording in recordings)
     for warning in dict.fromkeys(recordings[0].warnings + recordings[1].warnings):
         say(warning)
     comparisons = [compare(*pair) for pair in pair_roles(before, after)]

@@ -11,11 +11,11 @@ from autonvtx.report.intervals import (
     NONE,
     add_up,
     add_up_cells,
-    innermost,
     pieces,
     positions_by_key,
 )
 from autonvtx.report.model import Activity, Array, Label, Process
+from autonvtx.report.own_times import Cells, own_stretches
 from autonvtx.report.phases import PhaseMap
 from autonvtx.report.steps import Steps, steps_of
 
@@ -35,36 +35,56 @@ class Breakdown:
     tables: dict[str, Array]  # for each measure, steps by phases
     labels: list[Label]
     totals: Array  # a row for each label
-    # Steps, labels, and the label's own host time in that step. Kept only for a comparison.
-    own_by_step: tuple[Array, Array, Array] | None
+    steady: Array  # likewise, after the warm-up
+    own_by_step: dict[int, Cells]  # for each label
 
 
-def break_down(process: Process, activity: Activity, by_step: bool) -> Breakdown:
+def warm_up_end(process: Process, steps: Steps) -> int:
+    """0 if the warm-up was not recorded, or is the only finished step."""
+    is_left_out = steps.real and steps.number[0] <= process.first_step and steps.finished[1:].any()
+    return int(steps.end[0]) if is_left_out else 0
+
+
+def break_down(process: Process, activity: Activity, leaders: list[Breakdown]) -> Breakdown:
+    """A process without steps shares the warm-up of the first leader that was still running."""
     steps, phases = steps_of(activity), PhaseMap(activity)
     tables = _host_tables(steps, phases)
+    running = [each for each in leaders if each.steps.end[-1] > steps.start[0] and not steps.real]
+    leader = min(running, key=lambda each: each.steps.start[0], default=None)
+    warm = warm_up_end(leader.process, leader.steps) if leader else warm_up_end(process, steps)
+
     work = activity.is_work()
     ranges = activity.ranges.compress(work)
-    label = ranges["label"].astype(np.intp)
-    own = own_time(ranges)
-    columns = [np.ones(len(ranges)), ranges["end"] - ranges["start"], own]
+    start, end, label = ranges["start"], ranges["end"], ranges["label"].astype(np.intp)
+    size = len(activity.labels)
+    totals, steady = np.zeros((2, size, GPU_OWN + 1))
+    by_call = {CALLS: np.ones(len(ranges))}
     if len(activity.gpu):
         tables |= gpu.time_by_phase(activity, phases, steps)
-        columns += [time[work] for time in gpu.time_by_range(activity, phases)]
-    totals = np.zeros((len(activity.labels), GPU_OWN + 1))
-    for index, column in enumerate(columns):
-        totals[:, index] = add_up(label, column, len(totals))
-    own_by_step = _by_step(steps, ranges, own, len(totals)) if by_step else None
-    return Breakdown(process, steps, phases.names, tables, activity.labels, totals, own_by_step)
+        total, own = gpu.time_by_range(activity, phases)
+        by_call |= {GPU_TOTAL: total[work], GPU_OWN: own[work]}
+    for column, amounts in by_call.items():
+        totals[:, column] = add_up(label, amounts, size)
+        steady[:, column] = add_up(label, amounts * (start >= warm), size)
+    totals[:, TOTAL] = add_up(label, end - start, size)
+    steady[:, TOTAL] = add_up(label, end.clip(warm) - start.clip(warm), size)
 
-
-def own_time(ranges: Array) -> Array:
-    """Each range's time during which no later range was open on its thread."""
-    own = np.zeros(len(ranges))
-    for positions in positions_by_key(ranges["thread"]).values():
-        start, end = ranges["start"][positions], ranges["end"][positions]
-        times, lengths = pieces(start, end)
-        own[positions] = add_up(innermost(start, end, times), lengths, len(positions))
-    return own
+    cells, amounts_by_cell = [np.empty(0, int)], [np.empty(0, int)]
+    for _, times, lengths, owner in own_stretches(ranges, steps.start, steps.end, np.array([warm])):
+        totals[:, OWN] += add_up(label[owner], lengths, size)
+        steady[:, OWN] += add_up(label[owner], lengths * (times >= warm), size)
+        # Time between two steps counts for the later one, which it usually prepares.
+        step = np.maximum(steps.at(times), steps.next_after(times))
+        cells.append((step * size + label[owner])[step != NONE])
+        amounts_by_cell.append(lengths[step != NONE])
+    distinct, which = np.unique(np.concatenate(cells), return_inverse=True)
+    time = add_up(which, np.concatenate(amounts_by_cell), len(distinct)).astype(np.float32)
+    step, of_label = np.divmod(distinct, size)
+    by_step = {
+        index: (step[at].astype(np.int32), time[at])
+        for index, at in positions_by_key(of_label).items()
+    }
+    return Breakdown(process, steps, phases.names, tables, activity.labels, totals, steady, by_step)
 
 
 def _host_tables(steps: Steps, phases: PhaseMap) -> dict[str, Array]:
@@ -88,12 +108,3 @@ def _host_tables(steps: Steps, phases: PhaseMap) -> dict[str, Array]:
     step, ends = step[inside], (times + lengths)[inside]
     np.maximum.at(left, step * shape[1] + phase[inside], (ends - steps.start[step]).astype(float))
     return {HOST: host, BETWEEN: between, LEFT: left.reshape(shape)}
-
-
-def _by_step(steps: Steps, ranges: Array, own: Array, labels: int) -> tuple[Array, Array, Array]:
-    """A range between two steps counts for the later one, which it usually prepares."""
-    step = np.maximum(steps.at(ranges["start"]), steps.next_after(ranges["start"]))
-    keep = step != NONE
-    cells, which = np.unique(step[keep] * labels + ranges["label"][keep], return_inverse=True)
-    step, label = np.divmod(cells, max(labels, 1))
-    return step.astype(np.int32), label.astype(np.int32), add_up(which, own[keep], len(cells))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,15 @@ class Process:
     role: str | None = None
     helper: bool = False  # goes by another process's steps, as a data loader's worker does
     first_step: int = 1  # the warm-up
+
+    def during(self, start: int, end: int) -> Activity:
+        """The ranges and GPU work that reach into this span. None is cut short."""
+        activity = self.load()
+        ranges, gpu = (
+            rows[(rows["start"] < end) & ((rows["end"] > start) | (rows["start"] == start))]
+            for rows in (activity.ranges, activity.gpu)
+        )
+        return replace(activity, ranges=ranges, gpu=gpu)
 
     def __str__(self) -> str:
         who = f"pid {self.pid}" if self.rank is None else f"rank {self.rank}"

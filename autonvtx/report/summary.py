@@ -19,8 +19,9 @@ from autonvtx.report.breakdown import (
     break_down,
 )
 from autonvtx.report.gpu import BUSY
-from autonvtx.report.intervals import earlier_uses, positions_by_key
+from autonvtx.report.intervals import earlier_uses
 from autonvtx.report.model import Array, Label, Process, Recording
+from autonvtx.report.own_times import Cells, OwnByStep
 from autonvtx.report.phases import in_order
 from autonvtx.report.progress import with_progress
 from autonvtx.run_folder.layout import NO_STEP
@@ -47,7 +48,8 @@ class Group:
     warm_up: Array
     starts: Array  # ranks by steps, from the group's first step
     tables: dict[str, Array]  # for each measure, ranks by steps by phases
-    own_by_step: dict[Label, Array]  # the mean over ranks; filled only for a comparison
+    own_by_step: OwnByStep
+    origin: int  # the Unix time from which `starts` count
 
     @property
     def has_steps(self) -> bool:
@@ -100,31 +102,45 @@ class Group:
 class Summary:
     recording: Recording
     groups: list[Group]  # the one whose steps are the job's comes first
-    ranges: list[tuple[Label, Array]]  # with `Breakdown.totals` summed; most own time first
+    ranges: list[tuple[Label, Array]]  # `Breakdown.steady` summed; most own time first
+    all_ranges: list[tuple[Label, Array]]  # likewise, with start-up and the warm-up
 
     @property
     def has_gpu(self) -> bool:
         return any(group.has_gpu for group in self.groups)
 
 
-def summarise(recording: Recording, by_step: bool = False) -> Summary:
+def summarise(recording: Recording) -> Summary:
     by_role: dict[str | None, list[Breakdown]] = defaultdict(list)
     helpers: dict[str | None, list[Breakdown]] = defaultdict(list)
     totals: dict[Label, Array] = {}
-    for process in with_progress(recording.processes, "summarising", "processes"):
+    steady: dict[Label, Array] = {}
+    leaders: dict[tuple[str, int | None], list[Breakdown]] = defaultdict(list)
+    helpers_last = sorted(recording.processes, key=lambda process: process.helper)
+    for process in with_progress(helpers_last, "summarising", "processes"):
         activity = process.load()
         if not (activity.is_work().any() or activity.is_step().any() or len(activity.gpu)):
             continue
-        breakdown = break_down(process, activity, by_step)
-        for label, row in zip(breakdown.labels, breakdown.totals, strict=True):
-            if row[CALLS]:
-                totals[label] = totals.get(label, 0) + row
+        same_rank = leaders[process.host, process.rank]
+        breakdown = break_down(process, activity, same_rank if process.helper else [])
+        if breakdown.steps.real:
+            same_rank.append(breakdown)
+        for sums, rows in ((totals, breakdown.totals), (steady, breakdown.steady)):
+            for index in np.flatnonzero(rows.any(axis=1)).tolist():
+                label = breakdown.labels[index]
+                sums[label] = sums.get(label, 0) + rows[index]
         (helpers if process.helper else by_role)[process.role].append(breakdown)
     if not by_role and not helpers:
         raise UsageError("\n".join([*recording.warnings, f"{recording.name} holds no ranges"]))
     groups = [_group(role, members) for role, members in (by_role or helpers).items()]
     groups.sort(key=lambda group: (not group.has_steps, group.role != CONTROLLER))
-    return Summary(recording, groups, sorted(totals.items(), key=lambda item: -item[1][OWN]))
+    for row in steady.values():  # A call that began earlier still counts if it is the only one.
+        row[CALLS] = max(row[CALLS], 1)
+    return Summary(recording, groups, _most_own_first(steady), _most_own_first(totals))
+
+
+def _most_own_first(totals: dict[Label, Array]) -> list[tuple[Label, Array]]:
+    return sorted(totals.items(), key=lambda item: -item[1][OWN])
 
 
 def _group(role: str | None, members: list[Breakdown]) -> Group:
@@ -135,7 +151,7 @@ def _group(role: str | None, members: list[Breakdown]) -> Group:
     tables = {measure: np.full((len(members), width, len(phases)), np.nan) for measure in measures}
     numbers, starts = np.zeros(width, np.int64), np.full((len(members), width), np.nan)
     finished, warm_up = np.ones(width, bool), np.zeros(width, bool)
-    origin = min(member.steps.start[0] for member in members)
+    origin = int(min(member.steps.start[0] for member in members))
     for row, (member, at) in enumerate(zip(members, columns, strict=True)):
         steps = member.steps
         numbers[at], starts[row, at] = steps.number, steps.start - origin
@@ -148,7 +164,7 @@ def _group(role: str | None, members: list[Breakdown]) -> Group:
         member.tables.clear()
     own = _own_by_step(members, columns, (~np.isnan(starts)).sum(axis=0))
     processes = [member.process for member in members]
-    return Group(role, processes, phases, numbers, finished, warm_up, starts, tables, own)
+    return Group(role, processes, phases, numbers, finished, warm_up, starts, tables, own, origin)
 
 
 def _phases_used(member: Breakdown) -> list[str]:
@@ -168,14 +184,10 @@ def _line_up(members: list[Breakdown]) -> tuple[list[Array], int]:
     return np.split(column, np.cumsum([len(each) for each in numbers])[:-1]), len(keys)
 
 
-def _own_by_step(
-    members: list[Breakdown], columns: list[Array], ranks: Array
-) -> dict[Label, Array]:
-    own: dict[Label, Array] = defaultdict(lambda: np.zeros(len(ranks), np.float32))
+def _own_by_step(members: list[Breakdown], columns: list[Array], ranks: Array) -> OwnByStep:
+    cells: dict[Label, list[Cells]] = defaultdict(list)
     for member, at in zip(members, columns, strict=True):
-        if member.own_by_step is not None:
-            step, label, time = member.own_by_step
-            for index, cells in positions_by_key(label).items():
-                column = at[step[cells]]
-                own[member.labels[index]][column] += time[cells] / ranks[column]
-    return dict(own)
+        for index, (step, time) in member.own_by_step.items():
+            cells[member.labels[index]].append((at[step].astype(np.int32), time))
+        member.own_by_step.clear()
+    return OwnByStep(dict(cells), ranks)

@@ -12,8 +12,8 @@ from autonvtx.report import overview
 from autonvtx.report.breakdown import BETWEEN, CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
 from autonvtx.report.findings import findings_of
 from autonvtx.report.gpu import GPU_MEASURES
-from autonvtx.report.model import Array, Label, Recording
-from autonvtx.report.summary import Group, summarise
+from autonvtx.report.model import Array, Recording
+from autonvtx.report.summary import Group, Summary, summarise
 
 VERSION = 1
 
@@ -33,7 +33,7 @@ def write(recording: Recording, out: TextIO) -> None:
         "source": recording.source,
         "settings": recording.settings,
         "roles": [_role(group) for group in summary.groups],
-        "ranges": [_range(label, totals, summary.has_gpu) for label, totals in summary.ranges],
+        "ranges": _ranges(summary),
         "findings": [_rounded(asdict(finding)) for finding in findings_of(summary)],
         "warnings": list(dict.fromkeys(recording.warnings)),
     }
@@ -80,12 +80,25 @@ def _role(group: Group) -> dict[str, Any]:
     }
 
 
-def _range(label: Label, totals: Array, has_gpu: bool) -> dict[str, Any]:
+def _ranges(summary: Summary) -> list[dict[str, Any]]:
     columns = {"calls": CALLS, "host_total_ns": TOTAL, "host_own_ns": OWN}
-    if has_gpu:
+    if summary.has_gpu:
         columns |= {"gpu_total_ns": GPU_TOTAL, "gpu_own_ns": GPU_OWN}
-    figures = {key: round(totals[column]) for key, column in columns.items()}
-    return {"domain": label.domain, "category": label.category, "name": label.name, **figures}
+
+    def figures(totals: Array | None) -> dict[str, int]:
+        return {key: 0 if totals is None else round(totals[at]) for key, at in columns.items()}
+
+    steady = dict(summary.ranges)
+    return [
+        {
+            "domain": label.domain,
+            "category": label.category,
+            "name": label.name,
+            **figures(totals),
+            "after_warm_up": figures(steady.get(label)),
+        }
+        for label, totals in summary.all_ranges
+    ]
 
 
 def _rounded(fields: dict[str, Any]) -> dict[str, Any]:
