@@ -105,6 +105,9 @@ class Process:
     role: str | None = None
     helper: bool = False  # goes by another process's steps, as a data loader's worker does
     first_step: int = 1  # the warm-up
+    # Set where the process ran in several attempts: `load` then gives only the ranges that began
+    # from the first time up to the second, and any other way of reading it must do the same.
+    span: tuple[int, int] | None = None
 
     def during(self, start: int, end: int) -> Activity:
         """The ranges and GPU work that reach into this span. None is cut short."""
