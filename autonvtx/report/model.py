@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,6 +96,31 @@ def outermost_first(ranges: Array) -> Array:
     return latest_first.take(np.lexsort((-latest_first["end"], latest_first["start"])))
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    module: str | None  # the name that the job imported the file by
+    own: bool  # the user's code, as opposed to Python's or an installed package's
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+Stack = tuple[Frame, ...]  # outermost first
+
+# A stack that was seen at `time`, and how long it was until another one was.
+SAMPLE = np.dtype([("time", "i8"), ("ns", "i8"), ("stack", "i4")])
+
+
+class Samples(NamedTuple):
+    """What `--sample` saw of the thread that runs the steps, without autonvtx's frames."""
+
+    stacks: list[Stack]
+    rows: Array  # of SAMPLE
+    anchors: list[tuple[int, int]]  # some steps' numbers and starts, on the clock of the rows
+
+
 @dataclass(frozen=True)
 class Process:
     host: str
@@ -108,6 +133,8 @@ class Process:
     # Set where the process ran in several attempts: `load` then gives only the ranges that began
     # from the first time up to the second, and any other way of reading it must do the same.
     span: tuple[int, int] | None = None
+    uses_cuda: bool = False  # Its host runs ahead of the GPU, and waits for it at some later line.
+    samples: Callable[[], Samples] | None = None
 
     def during(self, start: int, end: int) -> Activity:
         """The ranges and GPU work that reach into this span. None is cut short."""

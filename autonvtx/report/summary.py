@@ -20,6 +20,7 @@ from autonvtx.report.breakdown import (
 )
 from autonvtx.report.gpu import BUSY
 from autonvtx.report.intervals import earlier_uses
+from autonvtx.report.lines import Profile, profile_of
 from autonvtx.report.model import Array, Label, Process, Recording
 from autonvtx.report.own_times import Cells, OwnByStep
 from autonvtx.report.phases import in_order
@@ -59,6 +60,16 @@ class Group:
     @property
     def has_gpu(self) -> bool:
         return BUSY in self.tables
+
+    @property
+    def uses_cuda(self) -> bool:
+        """If so, host time may be a wait for GPU work that was queued earlier."""
+        return self.has_gpu or any(process.uses_cuda for process in self.processes)
+
+    @cached_property
+    def profile(self) -> Profile | None:
+        """None unless `--sample` stored something."""
+        return profile_of(self.processes, self.uses_cuda)
 
     @cached_property
     def names(self) -> list[str]:

@@ -12,10 +12,11 @@ PROCESSES = "processes"
 REPORTS = "reports"
 CONTROL = "control"
 
-# Each process has up to three files in PROCESSES, named HOST-PID-TOKEN and one of these.
+# Each process has up to four files in PROCESSES, named HOST-PID-TOKEN and one of these.
 EVENTS_SUFFIX = ".jsonl"
 PROGRESS_SUFFIX = ".progress"
 RANGES_SUFFIX = ".ranges"
+SAMPLES_SUFFIX = ".samples"
 
 # start_ns, end_ns, payload, step, thread, label. The label is written last and is never 0, so
 # unused and half-written records can be told from whole ones.

@@ -27,6 +27,10 @@ class ProcessLog:
     def ranges_path(self) -> Path:
         return self.events_path.with_suffix(layout.RANGES_SUFFIX)
 
+    @property
+    def samples_path(self) -> Path:
+        return self.events_path.with_suffix(layout.SAMPLES_SUFFIX)
+
     @cached_property
     def started_ns(self) -> int:
         """In Unix time."""

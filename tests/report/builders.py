@@ -6,7 +6,7 @@ import struct
 from contextlib import closing
 
 from autonvtx.plan import Plan
-from autonvtx.run_folder import layout
+from autonvtx.run_folder import layout, samples
 from autonvtx.run_folder.layout import NO_STEP, Progress
 
 MS = 1_000_000
@@ -21,7 +21,7 @@ def ns(milliseconds):
 class RecordedProcess:
     def __init__(self, pid, host, boot, exited, identity):
         self.pid, self.host, self.boot, self.exited = pid, host, boot, exited
-        self.progress = Progress()
+        self.progress, self._samples = Progress(), b""
         self.events, self._records, self._labels = [], [], {}
         self.event("process", host=host, pid=pid, tool="record", wall_ns=EPOCH, python="3.11")
         self.event("identity", **identity)
@@ -57,11 +57,32 @@ class RecordedProcess:
             self.step(number, begin, now)
         return now
 
+    def sampled(self, seen, wrappers=(), modules=None):
+        """`seen` is a start, an end and a stack for each sample, in order of time.
+
+        A stack is like "/job/train.py:9:main /job/train.py:4:load", outermost first.
+        """
+        places, changes = {}, []
+        for start, end, stack in seen:
+            place = samples.NO_STACK
+            for file, line, function in (frame.rsplit(":", 2) for frame in stack.split(" ")):
+                place = places.setdefault((place, file, int(line), function), len(places))
+            if changes and changes[-1][0] == self.boot + ns(start):
+                changes.pop()
+            changes += [(self.boot + ns(start), place), (self.boot + ns(end), samples.NO_STACK)]
+        stretch = samples.Stretch(changes[0][0], changes[-1][0], list(places), {"1": changes})
+        self._samples += samples.line_of(stretch)
+        folders = {"autonvtx": "/autonvtx", "standard": "/python", "scripts": "/venv/bin"}
+        modules = modules or {"/job/train.py": "__main__"}
+        self.event("sampling", thread=1, modules=modules, wrappers=list(wrappers), **folders)
+
     def write(self, folder):
         stem = folder / f"{self.host}-{self.pid}-a"
         events = self.events + [{"event": "exit", "clock_ns": 0}] * self.exited
         stem.with_suffix(".jsonl").write_text("".join(json.dumps(e) + "\n" for e in events))
         stem.with_suffix(".progress").write_bytes(layout.PROGRESS.pack(*self.progress))
+        if self._samples:
+            stem.with_suffix(".samples").write_bytes(self._samples)
         records = sorted(self._records, key=lambda record: record[1])
         stem.with_suffix(".ranges").write_bytes(b"".join(layout.RANGE.pack(*r) for r in records))
 

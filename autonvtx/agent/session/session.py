@@ -11,6 +11,7 @@ from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes.sites import Gate
 from autonvtx.agent.profilers import rivals
 from autonvtx.agent.profilers.control import ProfilerControl
+from autonvtx.agent.profilers.cuda_use import CudaUse
 from autonvtx.agent.session.probe_maker import ProbeMaker
 from autonvtx.agent.session.tools import make_tool, tool_name
 from autonvtx.agent.steps.arming import Arming
@@ -64,6 +65,7 @@ class Session:
         self.captures = Captures(self.control, self._step_ranges, settings.discrete)
         self._windows = Windows(self.schedule, self.captures, gate, identity, journal)
         self._progress = ProgressWriter(gate, journal)
+        self._cuda_use = CudaUse(journal)
         self._listen()
         if attached and tool in ("nvtx", "nsys"):
             look = functools.partial(rivals.note_competition, gate, journal)
@@ -84,7 +86,7 @@ class Session:
             )
             counter.on_end += (self._windows.step_ends,)
         counter.on_begin += (self._step_ranges.step_begins, self._progress.step_begins)
-        counter.on_end += (self._progress.step_ends,)
+        counter.on_end += (self._progress.step_ends, self._cuda_use.step_ends)
 
     def leave_windows(self) -> None:
         """Closes any open window. No other rank waits for this process until its next step."""
@@ -100,6 +102,7 @@ class Session:
         self.leave_windows()
         if self.journal.is_open:
             self.identity.refresh()
+            self._cuda_use.look()
             self.journal.event("exit")
 
     def abandon(self) -> None:

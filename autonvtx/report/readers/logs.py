@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from autonvtx.plan import Window
 from autonvtx.report.model import Activity, Process
+from autonvtx.report.readers.samples import read_samples
 from autonvtx.run_folder.layout import NO_STEP
 from autonvtx.run_folder.reader import ProcessLog, Run
 
@@ -39,6 +41,8 @@ def process_of(log: ProcessLog, load: Callable[[], Activity]) -> Process:
         role=typed(identity, "role", str) or None,
         helper=identity.get("follows") is not None,
         first_step=1 if log.progress.first == NO_STEP else log.progress.first,
+        uses_cuda=bool(log.latest("cuda")),
+        samples=partial(read_samples, log) if log.latest("sampling") else None,
     )
 
 

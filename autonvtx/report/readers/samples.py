@@ -1,0 +1,89 @@
+"""A process's sampled stacks, as the job would have had them without autonvtx."""
+
+from __future__ import annotations
+
+import os
+import re
+
+import numpy as np
+
+from autonvtx.report.model import SAMPLE, Frame, Samples, Stack
+from autonvtx.run_folder import samples
+from autonvtx.run_folder.reader import Event, ProcessLog
+from autonvtx.run_folder.samples import NO_STACK, Stretch
+
+_INSTALLED = re.compile(r"/(?:site|dist)-packages/(.*)")
+# Code that Python or a compiler generated.
+_GENERATED = re.compile(r"^<|/torchinductor_[^/]*/")
+
+
+def read_samples(log: ProcessLog) -> Samples:
+    code, offset = _Code(log), log.started_ns - _number(log.latest("process"), "clock_ns")
+    # The thread that began the steps is the one whose time the report accounts for.
+    thread = str(log.latest("sampling").get("thread"))
+    places: dict[Stack, int] = {}
+    rows = []
+    for stretch in samples.read(log.samples_path).stretches:
+        stacks, seen = code.stacks(stretch), sorted(stretch.threads.get(thread, []))
+        ends = [*(time for time, _ in seen[1:]), stretch.end_ns]
+        rows += [
+            (time + offset, end - time, places.setdefault(stacks[at], len(places)))
+            for (time, at), end in zip(seen, ends, strict=False)
+            if at != NO_STACK and stacks[at]
+        ]
+    anchors = [
+        (_number(event, "step"), _number(event, "step_ns") + offset)
+        for event in log.all("sampled step")
+    ]
+    return Samples(list(places), np.array(rows, SAMPLE), anchors)
+
+
+def _number(event: Event, key: str) -> int:
+    value = event.get(key)
+    return value if isinstance(value, int) and abs(value) < 2**61 else 0
+
+
+class _Code:
+    """What the job said of its own code: see `agent.profilers.sampling.code_map`."""
+
+    def __init__(self, log: ProcessLog) -> None:
+        events, latest = log.all("sampling"), log.latest("sampling")
+        self._ours = f"{latest.get('autonvtx')}{os.sep}"
+        self._standard = f"{latest.get('standard')}{os.sep}"
+        self._scripts = f"{latest.get('scripts')}{os.sep}"
+        self._modules: dict[str, str] = {}
+        self._wrappers: set[str] = set()
+        for event in events:
+            modules, wrappers = event.get("modules"), event.get("wrappers")
+            if isinstance(modules, dict) and isinstance(wrappers, list):
+                self._modules.update((file, str(name)) for file, name in modules.items())
+                self._wrappers.update(map(str, wrappers))
+
+    def stacks(self, stretch: Stretch) -> list[Stack]:
+        stacks: list[Stack] = []
+        is_wrapper: list[bool] = []
+        for caller, file, line, function in stretch.stacks:
+            above = () if caller == NO_STACK else stacks[caller]
+            # A wrapper has its target's name, and stays on its first line. So does a target that
+            # is written on one line, but that is called by its wrapper.
+            is_target = (
+                caller != NO_STACK
+                and is_wrapper[caller]
+                and tuple(stretch.stacks[caller][1:]) == (file, line, function)
+            )
+            is_wrapper.append(f"{file}:{line}:{function.rpartition('.')[2]}" in self._wrappers)
+            is_wrapper[-1] &= not is_target
+            is_ours = is_wrapper[-1] or file.startswith(self._ours)
+            stacks.append(above if is_ours else (*above, self._frame(file, line, function)))
+        return stacks
+
+    def _frame(self, file: str, line: int, function: str) -> Frame:
+        if installed := _INSTALLED.search(file):
+            inside: str | None = installed[1]
+        else:
+            inside = file.removeprefix(self._standard) if file.startswith(self._standard) else None
+        if inside:
+            module = inside.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+            return Frame(file, line, function, module, own=False)
+        own = not (_GENERATED.search(file) or file.startswith(self._scripts))
+        return Frame(file, line, function, self._modules.get(file), own)
