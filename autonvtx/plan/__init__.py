@@ -20,6 +20,8 @@ PHASES = (
     "rollout",
     "reward",
     "weight_sync",
+    "compile",
+    "gc",
 )
 TOOLS = ("auto", "nvtx", "nsys", "record", "torch", "accelerator")
 KINDS = ("call", "context", "factory")
@@ -30,6 +32,7 @@ OWN_DOMAIN = "autonvtx"
 STEP_RANGE = "step"
 UNFINISHED_STEP = "unfinished step"
 CAPTURE_RANGE = "capture"
+NO_GRAD_RANGE = "no_grad"  # around a forward pass that runs without gradients
 
 ALL_MODULE_LEVELS = 1_000_000
 USER_STEP_PRIORITY = 1000

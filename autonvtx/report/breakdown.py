@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autonvtx.report import gpu
+from autonvtx.report import gpu, no_grad
 from autonvtx.report.intervals import (
     NONE,
     add_up,
@@ -48,7 +48,7 @@ def warm_up_end(process: Process, steps: Steps) -> int:
 def break_down(process: Process, activity: Activity, leaders: list[Breakdown]) -> Breakdown:
     """A process without steps shares the warm-up of the first leader that was still running."""
     steps, phases = steps_of(activity), PhaseMap(activity)
-    tables = _host_tables(steps, phases)
+    tables = _host_tables(steps, phases) | no_grad.time_by_step(steps, phases)
     running = [each for each in leaders if each.steps.end[-1] > steps.start[0] and not steps.real]
     leader = min(running, key=lambda each: each.steps.start[0], default=None)
     warm = warm_up_end(leader.process, leader.steps) if leader else warm_up_end(process, steps)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autonvtx.plan import OWN_DOMAIN, STEP_RANGE, UNFINISHED_STEP
+from autonvtx.plan import NO_GRAD_RANGE, OWN_DOMAIN, STEP_RANGE, UNFINISHED_STEP
 
 Array = NDArray[Any]
 
@@ -55,6 +55,7 @@ class Label:
 
 STEP = Label(OWN_DOMAIN, None, STEP_RANGE, "int", overlaps=True)
 UNFINISHED = Label(OWN_DOMAIN, None, UNFINISHED_STEP, "int", overlaps=True)
+NO_GRAD_MARK = Label(OWN_DOMAIN, None, NO_GRAD_RANGE)  # around a forward pass without gradients
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ import numpy as np
 from autonvtx.report.breakdown import BETWEEN, HOST
 from autonvtx.report.gpu import ALL_COMMUNICATION, ALL_COMPUTE, BUSY, EXPOSED, IDLE
 from autonvtx.report.model import Array
+from autonvtx.report.no_grad import NO_GRAD, NO_GRAD_BETWEEN
 from autonvtx.report.summary import Group
-from autonvtx.report.wording import counted, duration, number_list
+from autonvtx.report.wording import counted, duration, number_list, percent
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,18 @@ def between_steps(group: Group) -> str | None:
     largest = [index for index in np.argsort(-times)[:3] if times[index] >= 0.05 * times.sum()]
     parts = ", ".join(f"{group.phases[index]} {duration(times[index])}" for index in largest)
     return f"Between steps: {duration(times.sum())} of host time a step ({parts})"
+
+
+def without_gradients(group: Group) -> str | None:
+    """How much of `forward` that was, the time between steps included."""
+    if NO_GRAD not in group.tables:
+        return None
+    time = (group.mean(NO_GRAD) + group.mean(NO_GRAD_BETWEEN)).sum()
+    if not time:  # It was all in the warm-up.
+        return None
+    whole = (group.mean(HOST) + group.mean(BETWEEN))[group.phases.index("forward")]
+    amount = f"{duration(time)} of host time{' a step' if group.has_steps else ''}"
+    return f"Without gradients: {percent(time, whole)} of forward, {amount}"
 
 
 def host_rows(group: Group) -> list[Row]:

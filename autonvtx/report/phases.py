@@ -8,13 +8,15 @@ import numpy as np
 
 from autonvtx.plan import PHASES
 from autonvtx.report.intervals import NONE, covered, innermost, lookup
-from autonvtx.report.model import Activity, Array
+from autonvtx.report.model import NO_GRAD_MARK, Activity, Array
 
 OTHER = "other"
 
 # These keep whatever runs inside them, such as validation's forward. Among themselves the later
 # one wins: a rollout for validation is evaluation, and a save after validation is a checkpoint.
 ENCLOSING_PHASES = ("data", "rollout", "reward", "weight_sync", "evaluation", "checkpoint")
+# These interrupt any phase, and the later one the earlier.
+PAUSES = ("compile", "gc")
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -39,6 +41,7 @@ class PhaseMap:
         self.start, self.end = ranges["start"][keep], ranges["end"][keep]
         self._phase = phase[keep]
         self._on_main = ranges["thread"][keep] == self.main_thread
+        self.no_grad = ranges[activity.having(lambda label: label == NO_GRAD_MARK)]
 
     def index(self, name: str | None) -> int:
         return self.names.index(name) if name in self.names else NONE
@@ -54,11 +57,29 @@ class PhaseMap:
         rest = self._among(~self._on_main, times)
         # On a GPU, autograd's thread runs backward's hooks while the main thread waits for it.
         hook = self.is_one_of(main, "backward") & self.is_one_of(rest, "communication")
-        return self._or_other(np.where((main == NONE) | hook, rest, main))
+        # A collection holds the GIL, and backward is compiled on autograd's thread.
+        pause = self.is_one_of(rest, "gc") | (
+            self.is_one_of(main, "backward") & self.is_one_of(rest, "compile")
+        )
+        return self._or_other(np.where((main == NONE) | hook | pause, rest, main))
+
+    def is_forward_without_gradients(self, times: Array) -> Array:
+        """For each time, whether the phase is `forward`, in a pass that has no gradients."""
+
+        def marked(chosen: Array) -> Array:
+            return covered(self.no_grad["start"][chosen], self.no_grad["end"][chosen], times)
+
+        on_main = self.no_grad["thread"] == self.main_thread
+        in_a_gap = self._among(self._on_main, times) == NONE
+        is_marked = np.where(in_a_gap, marked(~on_main), marked(on_main))
+        result: Array = self.is_one_of(self.at(times), "forward") & is_marked
+        return result
 
     def of_launches(self, times: Array, threads: Array) -> Array:
         """Like `at`, but work that another thread launches goes by that thread's ranges first."""
-        main, rest = self._among(self._on_main, times), self._among(~self._on_main, times)
+        launching = ~self.is_one_of(self._phase, "gc")  # C++ goes on launching during a collection.
+        main = self._among(self._on_main & launching, times)
+        rest = self._among(~self._on_main & launching, times)
         recomputed = self.is_one_of(main, "backward") & self.is_one_of(rest, "forward")
         own = (threads != self.main_thread) & (rest != NONE) & ~recomputed
         return self._or_other(np.where(own, rest, main))
@@ -73,7 +94,7 @@ class PhaseMap:
         result = lookup(phase, innermost(start, end, times))
         if "backward" in self.names:
             result[self.is_one_of(result, "forward") & inside("backward")] = self.index("backward")
-        for name in ENCLOSING_PHASES:
+        for name in (*ENCLOSING_PHASES, *PAUSES):
             if name in self.names:
                 result[inside(name)] = self.index(name)
         return result

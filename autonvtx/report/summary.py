@@ -22,6 +22,7 @@ from autonvtx.report.gpu import BUSY
 from autonvtx.report.intervals import earlier_uses
 from autonvtx.report.lines import Profile, profile_of
 from autonvtx.report.model import Array, Label, Process, Recording
+from autonvtx.report.no_grad import NO_GRAD, NO_GRAD_BETWEEN
 from autonvtx.report.own_times import Cells, OwnByStep
 from autonvtx.report.phases import in_order
 from autonvtx.report.progress import with_progress
@@ -174,6 +175,9 @@ def _group(role: str | None, members: list[Breakdown]) -> Group:
             tables[measure][row, at] = np.column_stack([table, table[:, 0] * 0])[:, source]
         member.tables.clear()
     own = _own_by_step(members, columns, (~np.isnan(starts)).sum(axis=0))
+    for part, whole in ((NO_GRAD, HOST), (NO_GRAD_BETWEEN, BETWEEN)):
+        if part in tables:  # On a rank with no such pass it is zero, and not unknown.
+            tables[part] = np.fmax(tables[part], tables[whole] * 0)
     processes = [member.process for member in members]
     return Group(role, processes, phases, numbers, finished, warm_up, starts, tables, own, origin)
 

@@ -49,6 +49,11 @@ def test_the_innermost_phase_owns_the_time_and_the_rest_is_other(run):
         ("rollout", "reward", "reward"),
         ("weight_sync", "communication", "weight_sync"),
         ("backward", "forward", "backward"),
+        ("data", "gc", "gc"),
+        ("checkpoint", "gc", "gc"),
+        ("evaluation", "compile", "compile"),
+        ("compile", "forward", "compile"),
+        ("compile", "gc", "gc"),
         ("forward", "my attention", "my attention"),
         ("forward", "other", "other"),
     ],
@@ -66,6 +71,16 @@ def test_a_background_thread_only_fills_the_gaps_of_the_stepping_thread(run):
 def test_hooks_on_autograds_thread_count_inside_backward(run):
     ranges = [("backward", 0, 100), ("communication", 20, 30, 2), ("forward", 40, 50, 2)]
     assert phases_of(run, ranges) == {"backward": 90, "communication": 10}
+
+
+def test_a_collection_on_another_thread_stops_the_stepping_one_too(run):
+    ranges = [("evaluation", 0, 100), ("data", 0, 100, 2), ("gc", 20, 50, 2)]
+    assert phases_of(run, ranges) == {"evaluation": 70, "gc": 30}
+
+
+def test_another_threads_compilation_counts_only_while_backward_waits_for_it(run):
+    ranges = [("forward", 0, 50), ("backward", 50, 100), ("compile", 40, 70, 2)]
+    assert phases_of(run, ranges) == {"forward": 50, "backward": 30, "compile": 20}
 
 
 def test_a_range_across_a_step_boundary_is_split(run):

@@ -9,6 +9,7 @@ from autonvtx.agent import probes
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes import Condition, Probe, arguments
 from autonvtx.agent.probes.sites import Binding, Site
+from autonvtx.agent.sinks.no_grad import marking_no_grad
 from autonvtx.agent.sinks.rule_ranges import range_probe
 from autonvtx.agent.sinks.sink import Sink, prepare_all
 from autonvtx.agent.steps.arming import Arming
@@ -86,6 +87,9 @@ class ProbeMaker:
             return None
         overlaps = site.shape in OVERLAPPING_SHAPES
         probe = range_probe(rule, binding.qualname, site.function, overlaps, prepare, self._journal)
+        # Not for inner calls: a checkpointed layer has no gradients, and is training all the same.
+        if rule.category == "forward" and rule.selector.outermost and not overlaps:
+            probe = marking_no_grad(probe, prepare)
         if rule.selector.when or binding.receiver is not None:
             probe = self._reporting_use(probe, index)
         else:

@@ -13,6 +13,7 @@ from autonvtx.report.breakdown import BETWEEN, CALLS, GPU_OWN, GPU_TOTAL, HOST, 
 from autonvtx.report.findings import findings_of
 from autonvtx.report.gpu import GPU_MEASURES
 from autonvtx.report.model import Array, Recording
+from autonvtx.report.no_grad import NO_GRAD, NO_GRAD_BETWEEN
 from autonvtx.report.summary import Group, Summary, summarise
 
 VERSION = 1
@@ -20,6 +21,8 @@ VERSION = 1
 _KEYS = {
     HOST: "host_ns",
     BETWEEN: "host_between_steps_ns",
+    NO_GRAD: "host_no_grad_ns",
+    NO_GRAD_BETWEEN: "host_no_grad_between_steps_ns",
     **{measure: f"{measure}_ns" for measure in GPU_MEASURES},
 }
 

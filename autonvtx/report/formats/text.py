@@ -49,6 +49,8 @@ def _group(group: Group, findings: list[Finding]) -> Iterator[str]:
         yield f"Left out: {', '.join(left_out)}"
     if between := overview.between_steps(group):
         yield between
+    if no_grad := overview.without_gradients(group):
+        yield no_grad
     shown = _ranks_to_show(group, findings)
     names = [group.names[row].removeprefix(f"{group.role} ") for row in shown]
     per_step = " per step" if group.has_steps else ""

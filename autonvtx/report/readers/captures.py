@@ -12,6 +12,7 @@ from autonvtx.report.intervals import NONE, innermost, lookup
 from autonvtx.report.model import (
     COMMUNICATION,
     COMPUTE,
+    NO_GRAD_MARK,
     STEP,
     UNFINISHED,
     Activity,
@@ -123,6 +124,7 @@ def _with_steps(activity: Activity) -> Array:
 
     rest = ranges[~is_step & ~is_mark]
     inside = innermost(steps["start"], steps["end"], rest["start"])
-    inside[~Activity(activity.labels, rest).is_work()] = NONE
+    others = Activity(activity.labels, rest)
+    inside[~others.is_work() & others.having(lambda label: label != NO_GRAD_MARK)] = NONE
     rest["step"] = lookup(steps["payload"], inside, NO_STEP)
     return outermost_first(np.concatenate([rest, steps]))
