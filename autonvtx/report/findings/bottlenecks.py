@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from autonvtx.report.findings import remedies
 from autonvtx.report.findings.evidence import (
     FEWEST_STEPS,
     MS,
     Comparable,
     Finding,
+    in_every_step,
     of_role,
     place,
     usually,
@@ -28,6 +30,12 @@ BACKWARD = (0.5, 100 * MS)
 GPU_IDLE = (0.3, 2 * MS)
 GPU_COMMUNICATION = (0.2, 2 * MS)
 LEAST_BACKWARD_RATIO = 10
+
+_REMEDIES = {
+    "data": remedies.DATA,
+    "communication": remedies.COMMUNICATION,
+    "backward": remedies.BACKWARD,
+}
 
 
 def bottlenecks(group: Group) -> Iterator[Finding]:
@@ -58,7 +66,11 @@ def _on_host(group: Group, cells: Comparable) -> Iterator[Finding]:
             amount, words = _on_every_rank(by_phase[phase], whole, limits)
             text = f"{phase}{of_role(group)} takes {words} in host time{everywhere}: {meaning}"
             if amount:
-                yield Finding(f"slow_{phase}", text, group.role, phase, amount)
+                yield Finding(
+                    *(f"slow_{phase}", text, group.role, phase, amount),
+                    remedy=_REMEDIES[phase],
+                    total_ns=in_every_step(group, amount),
+                )
 
     yield from finding("data", DATA, "the job waits for its input")
     yield from finding("communication", COMMUNICATION, "the job waits for its collectives")
@@ -89,8 +101,16 @@ def _on_gpu(group: Group, cells: Comparable) -> Iterator[Finding]:
             f"the GPU{of_role(group)} is idle for {words}, {duration(by_phase.max())} of it "
             f"while the host is {place(phase)}"
         )
-        yield Finding("gpu_idle", text, group.role, phase, amount)
+        yield Finding(
+            *("gpu_idle", text, group.role, phase, amount),
+            remedy=remedies.GPU_IDLE,
+            total_ns=in_every_step(group, amount),
+        )
     amount, words = _on_every_rank(exposed.sum(axis=2), whole, GPU_COMMUNICATION)
     if amount:
         text = f"communication{of_role(group)} that no compute overlaps takes {words} in GPU time"
-        yield Finding("exposed_communication", text, group.role, "communication", amount)
+        yield Finding(
+            *("exposed_communication", text, group.role, "communication", amount),
+            remedy=remedies.COMMUNICATION,
+            total_ns=in_every_step(group, amount),
+        )

@@ -10,7 +10,7 @@ from autonvtx.report.breakdown import BETWEEN, HOST
 from autonvtx.report.model import Array
 from autonvtx.report.phases import OTHER
 from autonvtx.report.summary import Group
-from autonvtx.report.wording import number_list
+from autonvtx.report.wording import duration, number_list
 
 MS = 1e6
 FEWEST_STEPS = 2
@@ -21,13 +21,34 @@ WAITING_PLACES = ("forward", "optimizer", OTHER, "backward", "communication")
 
 @dataclass(frozen=True)
 class Finding:
+    """Its fields are those of the JSON report."""
+
     kind: str
-    text: str
+    text: str  # what was seen
     role: str | None
     phase: str | None
     amount_ns: float  # the time at stake, in each step concerned
     ranks: tuple[int, ...] = ()
     steps: tuple[int, ...] = ()
+    where: str | None = None  # a range's name, or FILE:LINE
+    remedy: str = ""  # one sentence
+    total_ns: float = 0  # the time at stake over the run; 0 if what is at stake is not time
+    share: float = 0  # `total_ns` over the role's `run_time`; `findings_of` fills it in
+
+    @property
+    def stake(self) -> str:
+        """Such as `2.40 s, 75% of the run`. Empty if no time is at stake."""
+        return f"{duration(self.total_ns)}, {self.share:.0%} of the run" if self.total_ns else ""
+
+
+def run_time(group: Group) -> float:
+    """What shares are taken of: the counted steps and the gaps before them, on a mean rank."""
+    gaps = np.nansum(group.by_step(BETWEEN)[group.counted])
+    return float(group.step_times[group.counted].sum() + gaps)
+
+
+def in_every_step(group: Group, amount: float) -> float:
+    return amount * int(group.counted.sum())
 
 
 def usually(values: Array, axis: int = 0) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from autonvtx.report.findings import remedies
 from autonvtx.report.findings.evidence import (
     MS,
     WAITING_PLACES,
@@ -69,6 +70,8 @@ def slow_steps(group: Group) -> Iterator[Finding]:
         *("slow_step", text, group.role, group.phases[phase], float(delay[worst])),
         ranks=ranks_of(group, cells.rows[rows]),
         steps=tuple(numbers[slow].tolist()),
+        remedy=remedies.SLOW_STEP,
+        total_ns=float(delay[slow].sum()),
     )
 
 

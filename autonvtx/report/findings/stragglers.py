@@ -11,12 +11,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from autonvtx.report.breakdown import LEFT
+from autonvtx.report.findings import remedies
 from autonvtx.report.findings.evidence import (
     FEWEST_STEPS,
     MS,
     WAITING_PLACES,
     Comparable,
     Finding,
+    in_every_step,
     place,
     ranks_of,
     usually,
@@ -96,7 +98,9 @@ def _on_host(group: Group, cells: Comparable, time: Array, least: float) -> Find
         f"median of {len(cells.columns):,} steps)"
     )
     return Finding(
-        "straggler", text, group.role, group.phases[phase], amount, ranks_of(group, rows)
+        *("straggler", text, group.role, group.phases[phase], amount, ranks_of(group, rows)),
+        remedy=remedies.STRAGGLER,
+        total_ns=in_every_step(group, amount),
     )
 
 
@@ -126,4 +130,8 @@ def _on_gpu(group: Group, cells: Comparable, least: float) -> Finding | None:
         f"{duration(theirs - others)} longer than the others (GPU time: {duration(theirs)} "
         f"against {duration(others)} a step, median of {len(cells.columns):,} steps)"
     )
-    return Finding("gpu_straggler", text, group.role, None, theirs - others, ranks_of(group, rows))
+    return Finding(
+        *("gpu_straggler", text, group.role, None, theirs - others, ranks_of(group, rows)),
+        remedy=remedies.GPU_STRAGGLER,
+        total_ns=in_every_step(group, theirs - others),
+    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -11,12 +10,11 @@ import numpy as np
 from autonvtx.common.messages import printable
 from autonvtx.report import overview
 from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
-from autonvtx.report.findings import Finding, findings_of, why_none
+from autonvtx.report.findings import Finding, finding_lines, findings_of, why_none
 from autonvtx.report.model import Array, Recording
 from autonvtx.report.summary import Group, Summary, summarise
 from autonvtx.report.wording import counted, duration, percent, shortened, table
 
-WIDTH = 100
 _MOST_RANKS, _MOST_PHASES, _MOST_RANGES, _MOST_GPU_RANGES, _MOST_ROLES = 4, 12, 8, 4, 6
 
 
@@ -25,10 +23,10 @@ def write(recording: Recording, out: TextIO) -> None:
     findings = findings_of(summary)
     sections = [
         [f"{recording.name} ({recording.source})"],
+        _findings(findings) or [why_none(summary)],
         *(list(_group(group, findings)) for group in summary.groups[:_MOST_ROLES]),
         _more(len(summary.groups) - _MOST_ROLES, "more role"),
         *_ranges(summary),
-        _findings(findings) or [why_none(summary)],
     ]
     out.write("\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines) + "\n")
 
@@ -110,9 +108,7 @@ def _range_row(name: str, totals: Array, own: int, total: int) -> list[str]:
 def _findings(findings: list[Finding]) -> list[str]:
     lines = [
         line
-        for finding in findings
-        for line in textwrap.wrap(
-            printable(finding.text), WIDTH, initial_indent="  - ", subsequent_indent="    "
-        )
+        for number, finding in enumerate(findings, 1)
+        for line in finding_lines(finding, f"  {number}. ")
     ]
-    return ["Findings", *lines] if lines else []
+    return ["Findings, by the time at stake", *lines] if lines else []
