@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autonvtx.plan import NO_GRAD_RANGE, OWN_DOMAIN, STEP_RANGE, UNFINISHED_STEP
+from autonvtx.run_folder.reader import ProcessLog
 
 Array = NDArray[Any]
 
@@ -136,6 +137,7 @@ class Process:
     span: tuple[int, int] | None = None
     uses_cuda: bool = False  # Its host runs ahead of the GPU, and waits for it at some later line.
     samples: Callable[[], Samples] | None = None
+    log: ProcessLog | None = field(default=None, compare=False, repr=False)  # in a run folder
 
     def during(self, start: int, end: int) -> Activity:
         """The ranges and GPU work that reach into this span. None is cut short."""

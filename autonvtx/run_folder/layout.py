@@ -12,16 +12,20 @@ PROCESSES = "processes"
 REPORTS = "reports"
 CONTROL = "control"
 
-# Each process has up to four files in PROCESSES, named HOST-PID-TOKEN and one of these.
+# Each process has files in PROCESSES, named HOST-PID-TOKEN and one of these.
 EVENTS_SUFFIX = ".jsonl"
 PROGRESS_SUFFIX = ".progress"
 RANGES_SUFFIX = ".ranges"
 SAMPLES_SUFFIX = ".samples"
+MILESTONES_SUFFIX = ".milestones"
 
 # start_ns, end_ns, payload, step, thread, label. The label is written last and is never 0, so
 # unused and half-written records can be told from whole ones.
 RANGE = struct.Struct("<qqqqII")
 NO_STEP = -1
+
+# As a step ends: the time, its number, the steps finished and the time in them, bytes in use.
+MILESTONE = struct.Struct("<qqqqq")
 
 
 class Progress(NamedTuple):

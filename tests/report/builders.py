@@ -22,6 +22,7 @@ class RecordedProcess:
     def __init__(self, pid, host, boot, exited, identity):
         self.pid, self.host, self.boot, self.exited = pid, host, boot, exited
         self.progress, self._samples = Progress(), b""
+        self._milestones = []
         self.events, self._records, self._labels = [], [], {}
         self.event("process", host=host, pid=pid, tool="record", wall_ns=EPOCH, python="3.11")
         self.event("identity", **identity)
@@ -76,6 +77,10 @@ class RecordedProcess:
         modules = modules or {"/job/train.py": "__main__"}
         self.event("sampling", thread=1, modules=modules, wrappers=list(wrappers), **folders)
 
+    def milestone(self, at, step, in_steps, megabytes=0, finished=None):
+        fields = (self.boot + ns(at), step, finished or step, ns(in_steps), int(megabytes * 2**20))
+        self._milestones.append(layout.MILESTONE.pack(*fields))
+
     def write(self, folder):
         stem = folder / f"{self.host}-{self.pid}-a"
         events = self.events + [{"event": "exit", "clock_ns": 0}] * self.exited
@@ -83,6 +88,8 @@ class RecordedProcess:
         stem.with_suffix(".progress").write_bytes(layout.PROGRESS.pack(*self.progress))
         if self._samples:
             stem.with_suffix(".samples").write_bytes(self._samples)
+        if self._milestones:
+            stem.with_suffix(".milestones").write_bytes(b"".join(self._milestones))
         records = sorted(self._records, key=lambda record: record[1])
         stem.with_suffix(".ranges").write_bytes(b"".join(layout.RANGE.pack(*r) for r in records))
 

@@ -12,6 +12,7 @@ from json import dumps
 from time import monotonic_ns
 from typing import Any
 
+from autonvtx.agent.base import kernel
 from autonvtx.common.messages import say
 from autonvtx.plan import Plan
 from autonvtx.run_folder import claim, files, layout
@@ -49,6 +50,7 @@ class Journal:
             ppid=os.getppid(),
             script=os.path.basename(sys.argv[0]) if sys.argv else "",
             python=".".join(map(str, sys.version_info[:3])),
+            start_ns=kernel.start_ns(),
             wall_ns=time.time_ns(),
             **about_process,
         )

@@ -6,6 +6,7 @@ import functools
 import math
 import threading
 
+from autonvtx.agent.base import kernel
 from autonvtx.agent.base.identity import Identity, RankFinder
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes.sites import Gate
@@ -17,6 +18,7 @@ from autonvtx.agent.session.tools import make_tool, tool_name
 from autonvtx.agent.steps.arming import Arming
 from autonvtx.agent.steps.counter import StepCounter
 from autonvtx.agent.steps.following import ParentFollower
+from autonvtx.agent.steps.milestones import Milestones
 from autonvtx.agent.steps.progress import ProgressWriter
 from autonvtx.agent.steps.ranges import StepRanges
 from autonvtx.agent.windows.captures import Captures
@@ -28,8 +30,6 @@ from autonvtx.nsys.environment import attached_profiler
 from autonvtx.nsys.options import ours_takes_only_part
 from autonvtx.plan import USER_STEP_PRIORITY, Plan
 
-_FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags of a process
-
 
 class Session:
     def __init__(
@@ -38,7 +38,7 @@ class Session:
         """`parent` is the session of the process that this one was forked from."""
         settings, tool, attached = plan.settings, tool_name(plan.settings), attached_profiler()
         self.has_windows = settings.windows is not None
-        forked = bool(parent) or _was_forked_before_we_came()
+        forked = bool(parent) or kernel.was_forked()
         about = {"nsys_takes_part": True} if tool == "nsys" and ours_takes_only_part() else {}
         self.journal = journal = Journal(plan, tool=tool, forked=forked, profiler=attached, **about)
         self.identity = identity = Identity(settings, journal, rank_finders)
@@ -66,6 +66,7 @@ class Session:
         self._windows = Windows(self.schedule, self.captures, gate, identity, journal)
         self._progress = ProgressWriter(gate, journal)
         self._cuda_use = CudaUse(journal)
+        self._milestones = Milestones(journal)
         self._listen()
         if attached and tool in ("nvtx", "nsys"):
             look = functools.partial(rivals.note_competition, gate, journal)
@@ -77,7 +78,7 @@ class Session:
         counter = self.counter
         counter.on_claim = (self._follower.stop,)
         counter.on_begin = (self.selection.step_begins,)
-        counter.on_end = (self._step_ranges.step_ends,)
+        counter.on_end = (self._step_ranges.step_ends, self._milestones.step_ends)
         if self.has_windows:
             counter.on_begin += (
                 self.control.step_begins,
@@ -85,6 +86,7 @@ class Session:
                 self._windows.step_begins,
             )
             counter.on_end += (self._windows.step_ends,)
+        counter.on_begin += (self._milestones.step_begins,)
         counter.on_begin += (self._step_ranges.step_begins, self._progress.step_begins)
         counter.on_end += (self._progress.step_ends, self._cuda_use.step_ends)
 
@@ -103,6 +105,7 @@ class Session:
         if self.journal.is_open:
             self.identity.refresh()
             self._cuda_use.look()
+            self._milestones.close()
             self.journal.event("exit")
 
     def abandon(self) -> None:
@@ -114,15 +117,6 @@ class Session:
 
     def _is_training(self) -> bool:
         return self._forked_in_training or bool(self.counter.step or self.counter.executed)
-
-
-def _was_forked_before_we_came() -> bool:
-    """As a child of multiprocessing's fork server is. nsys does not trace such a process."""
-    try:
-        with open("/proc/self/stat", "rb") as file:
-            return bool(int(file.read().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
-    except (OSError, ValueError, IndexError):
-        return False
 
 
 def _priority_of_users_rule(plan: Plan) -> float:

@@ -15,6 +15,7 @@ from autonvtx.report.gpu import GPU_MEASURES
 from autonvtx.report.model import Array, Recording
 from autonvtx.report.no_grad import NO_GRAD, NO_GRAD_BETWEEN
 from autonvtx.report.summary import Group, Summary, summarise
+from autonvtx.report.whole_run import whole_run
 
 VERSION = 1
 
@@ -35,6 +36,7 @@ def write(recording: Recording, out: TextIO) -> None:
         "run": recording.name,
         "source": recording.source,
         "settings": recording.settings,
+        "whole_run": whole.to_json() if (whole := whole_run(summary)) else None,
         "roles": [_role(group) for group in summary.groups],
         "ranges": _ranges(summary),
         "findings": [_rounded(asdict(finding)) for finding in findings_of(summary)],

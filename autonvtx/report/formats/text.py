@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -13,6 +14,7 @@ from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTA
 from autonvtx.report.findings import Finding, finding_lines, findings_of, why_none
 from autonvtx.report.model import Array, Recording
 from autonvtx.report.summary import Group, Summary, summarise
+from autonvtx.report.whole_run import whole_run
 from autonvtx.report.wording import counted, duration, percent, shortened, table
 
 _MOST_RANKS, _MOST_PHASES, _MOST_RANGES, _MOST_GPU_RANGES, _MOST_ROLES = 4, 12, 8, 4, 6
@@ -24,6 +26,7 @@ def write(recording: Recording, out: TextIO) -> None:
     sections = [
         [f"{recording.name} ({recording.source})"],
         _findings(findings) or [why_none(summary)],
+        textwrap.wrap(whole.sentence(), 100) if (whole := whole_run(summary)) else [],
         *(list(_group(group, findings)) for group in summary.groups[:_MOST_ROLES]),
         _more(len(summary.groups) - _MOST_ROLES, "more role"),
         *_ranges(summary),

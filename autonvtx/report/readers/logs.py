@@ -43,6 +43,7 @@ def process_of(log: ProcessLog, load: Callable[[], Activity]) -> Process:
         first_step=1 if log.progress.first == NO_STEP else log.progress.first,
         uses_cuda=bool(log.latest("cuda")),
         samples=partial(read_samples, log) if log.latest("sampling") else None,
+        log=log,
     )
 
 

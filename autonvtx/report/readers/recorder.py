@@ -49,11 +49,11 @@ def read_processes(run: Run, warnings: list[str], limit: int | None = None) -> d
     """By the path of their events. With `limit`, only each process's first records are read."""
     logs = recorded_logs(run)
     by_address = {address(log): log for log in logs}
-    host_offsets = {address(log)[0]: _offset(log) for log in reversed(logs)}
+    host_offsets = {address(log)[0]: clock_offset(log) for log in reversed(logs)}
 
     def read(log: ProcessLog) -> Activity:
         # One offset for a whole host keeps its processes exactly in line.
-        shared, own = host_offsets[address(log)[0]], _offset(log)
+        shared, own = host_offsets[address(log)[0]], clock_offset(log)
         try:
             return _read(log, shared if abs(shared - own) < _SAME_CLOCK_NS else own, limit)
         except OSError as error:
@@ -78,7 +78,7 @@ def read_processes(run: Run, warnings: list[str], limit: int | None = None) -> d
     return {log.events_path: process_of(log, partial(load, log)) for log in logs}
 
 
-def _offset(log: ProcessLog) -> int:
+def clock_offset(log: ProcessLog) -> int:
     """From the host's monotonic clock to Unix time."""
     started = log.latest("process")
     offset = (typed(started, "wall_ns", int) or 0) - (typed(started, "clock_ns", int) or 0)

@@ -1,0 +1,51 @@
+"""What Linux says about this process. Elsewhere, each answer is that it is not known."""
+
+from __future__ import annotations
+
+import os
+import time
+
+_FORKED_WITHOUT_EXEC = 0x40  # among the kernel's flags of a process
+# Pages of mapped files are left out: a job that reads a mapped data set would seem to leak.
+_OWN_MEMORY = (b"\nRssAnon:", b"\nRssShmem:", b"\nVmSwap:")
+
+
+def was_forked() -> bool:
+    """As a child of multiprocessing's fork server is. nsys does not trace such a process."""
+    return bool((_stat_field(9) or 0) & _FORKED_WITHOUT_EXEC)
+
+
+def start_ns() -> int | None:
+    """When the process began, on the monotonic clock. The kernel rounds it down to a tick."""
+    if (ticks := _stat_field(22)) is None:
+        return None
+    age = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.monotonic_ns() - age if age >= 0 else None
+
+
+def memory_bytes() -> int:
+    """0 if unknown."""
+    status = _read("status")
+    try:
+        return 1024 * sum(int(status.partition(key)[2].partition(b"kB")[0]) for key in _OWN_MEMORY)
+    except ValueError:
+        return 0
+
+
+def _stat_field(number: int) -> int | None:
+    """Numbered as in proc(5). The second field is a name, which may hold anything."""
+    try:
+        return int(_read("stat").rpartition(b")")[2].split()[number - 3])
+    except (ValueError, IndexError):
+        return None
+
+
+def _read(name: str) -> bytes:
+    try:
+        descriptor = os.open(f"/proc/self/{name}", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 8192)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
