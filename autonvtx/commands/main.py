@@ -25,6 +25,11 @@ VERBS = {
     "diff": "compare two runs",
 }
 
+_OUT_OF_MEMORY = (
+    "ran out of memory; raise this process's limit (see `ulimit -v`), use a machine with more, "
+    "or record fewer steps or ranks with --steps or --ranks"
+)
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -39,6 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except UsageError as error:
         say(str(error))
+        return 2
+    except MemoryError:
+        say(_OUT_OF_MEMORY)
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -1,27 +1,27 @@
-"""One process's ranges, reduced to tables by step, phase and label."""
+"""One process's ranges, reduced to tables by step, phase and label.
+
+Every figure is a sum over moments, so a process is taken a piece of time after another, with its
+ranges and steps cut to that piece. Only the tables are kept.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from autonvtx.report import gpu, no_grad
-from autonvtx.report.intervals import (
-    NONE,
-    add_up,
-    add_up_cells,
-    pieces,
-    positions_by_key,
-)
+from autonvtx.report.intervals import NONE, add_up, add_up_cells, pieces
 from autonvtx.report.model import Activity, Array, Label, Process
-from autonvtx.report.own_times import Cells, own_stretches
-from autonvtx.report.phases import PhaseMap
+from autonvtx.report.own_times import OwnCells, own_stretches
+from autonvtx.report.phases import OTHER, PhaseMap
+from autonvtx.report.progress import with_progress
 from autonvtx.report.steps import Steps, steps_of
 
 HOST = "host"
 BETWEEN = "between"  # host time since the step before; NaN where that was not recorded
-LEFT = "left"  # when the process last left the phase, from the step's start
+LEFT = "left"  # when the process last left the phase, from the step's start; only among several
 
 # The columns of `Breakdown.totals`.
 CALLS, TOTAL, OWN, GPU_TOTAL, GPU_OWN = range(5)
@@ -31,60 +31,109 @@ CALLS, TOTAL, OWN, GPU_TOTAL, GPU_OWN = range(5)
 class Breakdown:
     process: Process
     steps: Steps
-    phases: list[str]
-    tables: dict[str, Array]  # for each measure, steps by phases
-    labels: list[Label]
-    totals: Array  # a row for each label
-    steady: Array  # likewise, after the warm-up
-    own_by_step: dict[int, Cells]  # for each label
+    warm_up_end: int  # 0 if the warm-up was not recorded, or is the only finished step
+    # For each measure and each phase that has any, the time in each step. OTHER is always there,
+    # and is NaN in the steps for which the measure is unknown.
+    tables: dict[str, dict[str, Array]] = field(default_factory=lambda: defaultdict(dict))
+    own_by_step: list[OwnCells] = field(default_factory=list)
 
 
-def warm_up_end(process: Process, steps: Steps) -> int:
-    """0 if the warm-up was not recorded, or is the only finished step."""
-    is_left_out = steps.real and steps.number[0] <= process.first_step and steps.finished[1:].any()
-    return int(steps.end[0]) if is_left_out else 0
+@dataclass(frozen=True)
+class Totals:
+    """A row for each label, over all the processes that have been broken down."""
+
+    whole: dict[Label, Array] = field(default_factory=dict)
+    steady: dict[Label, Array] = field(default_factory=dict)  # after the warm-up
+
+    def add(self, labels: list[Label], whole: Array, steady: Array) -> None:
+        for sums, rows in ((self.whole, whole), (self.steady, steady)):
+            for index in np.flatnonzero(rows.any(axis=1)).tolist():
+                sums[labels[index]] = sums.get(labels[index], 0) + rows[index]
 
 
-def break_down(process: Process, activity: Activity, leaders: list[Breakdown]) -> Breakdown:
+def break_down(
+    process: Process, leaders: list[Breakdown], totals: Totals, is_alone: bool
+) -> Breakdown:
+    """`is_alone`: no other process has its role, so nothing will ask who left a phase last."""
+    steps = steps_of(process.source)
+    breakdown = Breakdown(process, steps, _warm_up_end(process, steps, leaders))
+    spans = process.source.spans()
+    for span, at in with_progress(
+        list(zip(spans, steps.around(spans), strict=True)), "summarising", "pieces"
+    ):
+        piece = process.source.during(*span)
+        began_here = piece.ranges["start"] >= span[0]
+        for edge in ("start", "end"):
+            piece.ranges[edge] = piece.ranges[edge].clip(*span)
+        own = steps[at]
+        cut = replace(own, start=own.start.clip(*span), end=own.end.clip(*span))
+        phases = PhaseMap(piece)
+        tables = _host_tables(cut, phases) | no_grad.time_by_step(cut, phases)
+        left = tables.pop(LEFT)
+        if not is_alone:
+            tables[LEFT] = np.where(left > 0, left + (cut.start - own.start)[:, None], 0)
+        if len(piece.gpu):
+            tables |= gpu.time_by_phase(piece, phases, cut)
+        _add_tables(breakdown, at, phases.names, tables)
+        _add_ranges(breakdown, totals, piece, began_here, phases, cut, at.start)
+    return breakdown
+
+
+def _warm_up_end(process: Process, steps: Steps, leaders: list[Breakdown]) -> int:
     """A process without steps shares the warm-up of the first leader that was still running."""
-    steps, phases = steps_of(activity), PhaseMap(activity)
-    tables = _host_tables(steps, phases) | no_grad.time_by_step(steps, phases)
-    running = [each for each in leaders if each.steps.end[-1] > steps.start[0] and not steps.real]
-    leader = min(running, key=lambda each: each.steps.start[0], default=None)
-    warm = warm_up_end(leader.process, leader.steps) if leader else warm_up_end(process, steps)
+    if steps.real:
+        is_left_out = steps.number[0] <= process.first_step and steps.finished[1:].any()
+        return int(steps.end[0]) if is_left_out else 0
+    running = [each for each in leaders if each.steps.end[-1] > steps.start[0]]
+    return min(running, key=lambda each: each.steps.start[0]).warm_up_end if running else 0
 
-    work = activity.is_work()
-    ranges = activity.ranges.compress(work)
+
+def _add_tables(
+    breakdown: Breakdown, at: slice, phases: list[str], tables: dict[str, Array]
+) -> None:
+    for measure, table in tables.items():
+        columns, combine = breakdown.tables[measure], np.maximum if measure == LEFT else np.add
+        for name, part in zip(phases, table.T, strict=True):
+            if name == OTHER or (part > 0).any():
+                if name not in columns:
+                    columns[name] = np.zeros(len(breakdown.steps.start))
+                combine(columns[name][at], part, out=columns[name][at])
+
+
+def _add_ranges(
+    breakdown: Breakdown,
+    totals: Totals,
+    piece: Activity,
+    began_here: Array,
+    phases: PhaseMap,
+    steps: Steps,
+    first_step: int,
+) -> None:
+    work, size, warm = piece.is_work(), len(piece.labels), breakdown.warm_up_end
+    ranges = piece.ranges.compress(work)
     start, end, label = ranges["start"], ranges["end"], ranges["label"].astype(np.intp)
-    size = len(activity.labels)
-    totals, steady = np.zeros((2, size, GPU_OWN + 1))
-    by_call = {CALLS: np.ones(len(ranges))}
-    if len(activity.gpu):
-        tables |= gpu.time_by_phase(activity, phases, steps)
-        total, own = gpu.time_by_range(activity, phases)
+    whole, steady = np.zeros((2, size, GPU_OWN + 1))
+    by_call = {CALLS: began_here[work]}
+    if len(piece.gpu):
+        total, own = gpu.time_by_range(piece, phases)
         by_call |= {GPU_TOTAL: total[work], GPU_OWN: own[work]}
     for column, amounts in by_call.items():
-        totals[:, column] = add_up(label, amounts, size)
+        whole[:, column] = add_up(label, amounts, size)
         steady[:, column] = add_up(label, amounts * (start >= warm), size)
-    totals[:, TOTAL] = add_up(label, end - start, size)
-    steady[:, TOTAL] = add_up(label, end.clip(warm) - start.clip(warm), size)
+    whole[:, TOTAL] = add_up(label, end - start, size)
+    steady[:, TOTAL] = add_up(label, np.maximum(end, warm) - np.maximum(start, warm), size)
 
-    cells, amounts_by_cell = [np.empty(0, int)], [np.empty(0, int)]
-    for _, times, lengths, owner in own_stretches(ranges, steps.start, steps.end, np.array([warm])):
-        totals[:, OWN] += add_up(label[owner], lengths, size)
-        steady[:, OWN] += add_up(label[owner], lengths * (times >= warm), size)
+    threads = own_stretches(ranges, steps.start, steps.end, np.array([warm]))
+    if stretches := [columns for _, *columns in threads]:
+        times, lengths, owner = map(np.concatenate, zip(*stretches, strict=True))
+        whole[:, OWN] = add_up(label[owner], lengths, size)
+        steady[:, OWN] = add_up(label[owner], lengths * (times >= warm), size)
         # Time between two steps counts for the later one, which it usually prepares.
-        step = np.maximum(steps.at(times), steps.next_after(times))
-        cells.append((step * size + label[owner])[step != NONE])
-        amounts_by_cell.append(lengths[step != NONE])
-    distinct, which = np.unique(np.concatenate(cells), return_inverse=True)
-    time = add_up(which, np.concatenate(amounts_by_cell), len(distinct)).astype(np.float32)
-    step, of_label = np.divmod(distinct, size)
-    by_step = {
-        index: (step[at].astype(np.int32), time[at])
-        for index, at in positions_by_key(of_label).items()
-    }
-    return Breakdown(process, steps, phases.names, tables, activity.labels, totals, steady, by_step)
+        step = steps.at_or_next(times)
+        if (keep := step != NONE).any():
+            cells = (step[keep] + first_step, label[owner[keep]], lengths[keep])
+            breakdown.own_by_step.append(OwnCells(piece.labels, *cells))
+    totals.add(piece.labels, whole, steady)
 
 
 def _host_tables(steps: Steps, phases: PhaseMap) -> dict[str, Array]:

@@ -10,6 +10,7 @@ from autonvtx.report import overview
 from autonvtx.report.breakdown import CALLS, HOST, OWN
 from autonvtx.report.model import Recording
 from autonvtx.report.readers import recorder
+from autonvtx.report.readers.record_file import has_record
 from autonvtx.report.summary import Group, Summary, summarise
 from autonvtx.report.wording import counted, duration, percent, table
 from autonvtx.run_folder.reader import read_run
@@ -37,7 +38,7 @@ def phase_table(folder: Path) -> list[str]:
     in_phases = sum(group.mean(HOST)[:-1].sum() for group in summary.groups)
     if in_phases <= sum(group.mean(HOST)[-1] for group in summary.groups):
         lines += _ranges(summary)
-    if any(recorder.has_record(log, limit) for log in logs):
+    if any(has_record(log, limit) for log in logs):
         lines.append(f"these figures cover each process's first {limit:,} ranges")
     return [printable(line) for line in lines]
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autonvtx.report.intervals import NONE, earlier_uses, lookup
-from autonvtx.report.model import Activity, Array, Frame, Process, Samples, Stack
+from autonvtx.report.model import Array, Frame, Process, Samples, Stack
 from autonvtx.report.phases import PhaseMap
 from autonvtx.report.steps import Steps, steps_of
 from autonvtx.run_folder.layout import NO_STEP
@@ -125,7 +125,7 @@ def profile_of(processes: Sequence[Process], uses_cuda: bool) -> Profile | None:
     for place, process in enumerate(processes):
         if process.samples is None or not len((samples := process.samples()).rows):
             continue
-        rows, names = _placed(samples, process.load(), process.first_step)
+        rows, names = _placed(samples, process)
         of_stack = [stacks.setdefault(stack, len(stacks)) for stack in samples.stacks]
         of_phase = [phases.setdefault(name, len(phases)) for name in names]
         rows["stack"] = np.take(of_stack, rows["stack"])
@@ -137,10 +137,12 @@ def profile_of(processes: Sequence[Process], uses_cuda: bool) -> Profile | None:
     return Profile(list(stacks), list(phases), np.concatenate(parts), uses_cuda)
 
 
-def _placed(samples: Samples, activity: Activity, warm_up: int) -> tuple[Array, list[str]]:
+def _placed(samples: Samples, process: Process) -> tuple[Array, list[str]]:
     """The samples that count, each with its phase and step, and the names of those phases."""
-    steps, phases, seen = steps_of(activity), PhaseMap(activity), samples.rows
+    steps, seen, warm_up = steps_of(process.source), samples.rows, process.first_step
     times = _on_clock_of_steps(samples, steps)
+    first, last = int(times.min()) - _MOST_SHIFT_NS, int(times.max()) + _MOST_SHIFT_NS
+    phases = PhaseMap(process.during(first, last))
     phase = _phases_at(times, seen["stack"], phases)
 
     sample = np.repeat(np.arange(len(seen)), -(-seen["ns"] // _PIECE_NS))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +15,8 @@ from autonvtx.plan import NO_GRAD_RANGE, OWN_DOMAIN, STEP_RANGE, UNFINISHED_STEP
 from autonvtx.run_folder.reader import ProcessLog
 
 Array = NDArray[Any]
+
+EARLIEST, LATEST = -(2**63), 2**63 - 1  # before and after every moment
 
 # The recorder's own record, so that its files load without conversion.
 RANGE = np.dtype(
@@ -68,6 +72,7 @@ class Activity:
     gpu: Array = field(default_factory=lambda: np.empty(0, GPU_OPERATION))
     window_starts: tuple[int, ...] = ()  # nothing was recorded just before these times
     host_only_steps: tuple[int, ...] = ()  # their GPU work is unknown, as nsys lost them
+    main_thread: int | None = None  # the whole process's, if this is only a part of it
 
     def having(self, test: Callable[[Label], bool]) -> Array:
         """A mask of the ranges whose label passes."""
@@ -96,6 +101,51 @@ def outermost_first(ranges: Array) -> Array:
     """By start, then longest first. Of two equal ranges, the one that ended later is outside."""
     latest_first = ranges[::-1]
     return latest_first.take(np.lexsort((-latest_first["end"], latest_first["start"])))
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What no single piece can tell."""
+
+    main_thread: int
+    work: tuple[int, int] | None  # from the first to the last of the job's ranges and GPU work
+    first_moment: int  # LATEST if there is nothing at all
+    categories: frozenset[str | None]  # of the ranges that occur
+    last_step: tuple[Label, Array] | None
+
+
+class Source(ABC):
+    """A process's ranges. They may not fit in memory, so they are read in pieces of time."""
+
+    @abstractmethod
+    def blocks(self) -> Iterator[Activity]:
+        """Everything once, in parts that fit in memory. The ranges in them are in no set order."""
+
+    @abstractmethod
+    def read(self, start: int, end: int) -> Activity:
+        """A copy of the ranges and GPU work that reach into this span. None is cut short."""
+
+    @abstractmethod
+    def cuts(self) -> list[int]:
+        """Rising times that divide the ranges into pieces. With GPU work there are none."""
+
+    @property
+    @abstractmethod
+    def outline(self) -> Outline: ...
+
+    def during(self, start: int, end: int) -> Activity:
+        """Like `read`, and with the whole process's main thread, which its phases depend on."""
+        return replace(self.read(start, end), main_thread=self.outline.main_thread)
+
+    def spans(self, start: int = EARLIEST) -> list[tuple[int, int]]:
+        """Those of the pieces, from this time on."""
+        return list(pairwise([start, *(cut for cut in self.cuts() if cut > start), LATEST]))
+
+    def in_order(self) -> Iterator[Activity]:
+        """Piece by piece, each range once: where it began."""
+        for start, end in self.spans():
+            piece = self.read(start, end)
+            yield replace(piece, ranges=piece.ranges[piece.ranges["start"].searchsorted(start) :])
 
 
 class Frame(NamedTuple):
@@ -127,7 +177,7 @@ class Samples(NamedTuple):
 class Process:
     host: str
     pid: int
-    load: Callable[[], Activity]  # on demand, so that one process is in memory at a time
+    source: Source
     rank: int | None = None
     role: str | None = None
     helper: bool = False  # goes by another process's steps, as a data loader's worker does
@@ -141,12 +191,11 @@ class Process:
 
     def during(self, start: int, end: int) -> Activity:
         """The ranges and GPU work that reach into this span. None is cut short."""
-        activity = self.load()
-        ranges, gpu = (
-            rows[(rows["start"] < end) & ((rows["end"] > start) | (rows["start"] == start))]
-            for rows in (activity.ranges, activity.gpu)
-        )
-        return replace(activity, ranges=ranges, gpu=gpu)
+        return self.source.during(start, end)
+
+    def load(self) -> Activity:
+        """Everything at once, which for a long recording takes gigabytes."""
+        return self.during(EARLIEST, LATEST)
 
     def __str__(self) -> str:
         who = f"pid {self.pid}" if self.rank is None else f"rank {self.rank}"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from autonvtx.plan import PHASES
-from autonvtx.report.intervals import NONE, covered, innermost, lookup
+from autonvtx.report.intervals import NONE, covered, innermost, lookup, positions_by_key
 from autonvtx.report.model import NO_GRAD_MARK, Activity, Array
 
 OTHER = "other"
@@ -33,7 +33,7 @@ class PhaseMap:
         categories = [label.category for label in activity.labels]
         self.names = in_order([*filter(None, categories), "communication"])
         self.other = len(self.names) - 1
-        self.main_thread = _main_thread(ranges, work, activity.is_step())
+        self.main_thread = _main_thread_of(activity)
 
         of_label = np.array([self.index(category) for category in categories], int)
         phase = of_label[ranges["label"]]
@@ -103,13 +103,22 @@ class PhaseMap:
         return np.where(phase == NONE, self.other, phase)
 
 
-def _main_thread(ranges: Array, work: Array, is_step: Array) -> int:
+def thread_extents(ranges: Array) -> dict[int, tuple[int, int]]:
+    """For each thread, its first start and its last end."""
+    return {
+        thread: (int(ranges["start"][at].min()), int(ranges["end"][at].max()))
+        for thread, at in positions_by_key(ranges["thread"]).items()
+    }
+
+
+def main_thread(at_work: dict[int, tuple[int, int]], stepping: set[int]) -> int:
     """The thread that runs the steps or, failing that, the one that was at work for longest."""
-    threads, which = np.unique(ranges["thread"][work], return_inverse=True)
-    if len(threads) < 2:
-        return int(threads[0]) if len(threads) else 0
-    stepping = np.isin(threads, ranges["thread"][is_step])
-    first, last = np.full(len(threads), np.iinfo(np.int64).max), np.zeros(len(threads), np.int64)
-    np.minimum.at(first, which, ranges["start"][work])
-    np.maximum.at(last, which, ranges["end"][work])
-    return int(threads[np.lexsort((last - first, stepping))[-1]])
+    merits = ((each in stepping, last - first, each) for each, (first, last) in at_work.items())
+    return max(merits, default=(0,))[-1]
+
+
+def _main_thread_of(activity: Activity) -> int:
+    if activity.main_thread is not None:
+        return activity.main_thread
+    stepping = set(activity.ranges["thread"][activity.is_step()].tolist())
+    return main_thread(thread_extents(activity.ranges[activity.is_work()]), stepping)

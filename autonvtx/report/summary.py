@@ -13,9 +13,9 @@ from autonvtx.report.breakdown import (
     BETWEEN,
     CALLS,
     HOST,
-    LEFT,
     OWN,
     Breakdown,
+    Totals,
     break_down,
 )
 from autonvtx.report.gpu import BUSY
@@ -23,12 +23,15 @@ from autonvtx.report.intervals import earlier_uses
 from autonvtx.report.lines import Profile, profile_of
 from autonvtx.report.model import Array, Label, Process, Recording
 from autonvtx.report.no_grad import NO_GRAD, NO_GRAD_BETWEEN
-from autonvtx.report.own_times import Cells, OwnByStep
-from autonvtx.report.phases import in_order
+from autonvtx.report.own_times import OwnByStep
+from autonvtx.report.phases import OTHER, in_order
 from autonvtx.report.progress import with_progress
 from autonvtx.run_folder.layout import NO_STEP
 
 CONTROLLER = "controller"
+
+# These are known wherever their whole is: on a rank with no such time they are zero.
+_PART_OF = {NO_GRAD: HOST, NO_GRAD_BETWEEN: BETWEEN}
 
 
 def mean_of_known(values: Array, axis: int | tuple[int, ...]) -> Array:
@@ -125,42 +128,33 @@ class Summary:
 def summarise(recording: Recording) -> Summary:
     by_role: dict[str | None, list[Breakdown]] = defaultdict(list)
     helpers: dict[str | None, list[Breakdown]] = defaultdict(list)
-    totals: dict[Label, Array] = {}
-    steady: dict[Label, Array] = {}
+    totals, in_role = Totals(), Counter(process.role for process in recording.processes)
     leaders: dict[tuple[str, int | None], list[Breakdown]] = defaultdict(list)
     helpers_last = sorted(recording.processes, key=lambda process: process.helper)
     for process in with_progress(helpers_last, "summarising", "processes"):
-        activity = process.load()
-        if not (activity.is_work().any() or activity.is_step().any() or len(activity.gpu)):
+        if not (process.source.outline.work or process.source.outline.last_step):
             continue
-        same_rank = leaders[process.host, process.rank]
-        breakdown = break_down(process, activity, same_rank if process.helper else [])
+        same_rank, is_alone = leaders[process.host, process.rank], in_role[process.role] == 1
+        breakdown = break_down(process, same_rank if process.helper else [], totals, is_alone)
         if breakdown.steps.real:
             same_rank.append(breakdown)
-        for sums, rows in ((totals, breakdown.totals), (steady, breakdown.steady)):
-            for index in np.flatnonzero(rows.any(axis=1)).tolist():
-                label = breakdown.labels[index]
-                sums[label] = sums.get(label, 0) + rows[index]
         (helpers if process.helper else by_role)[process.role].append(breakdown)
     if not by_role and not helpers:
         raise UsageError("\n".join([*recording.warnings, f"{recording.name} holds no ranges"]))
     groups = [_group(role, members) for role, members in (by_role or helpers).items()]
     groups.sort(key=lambda group: (not group.has_steps, group.role != CONTROLLER))
-    for row in steady.values():  # A call that began earlier still counts if it is the only one.
+    for row in totals.steady.values():  # A call that began earlier counts if it is the only one.
         row[CALLS] = max(row[CALLS], 1)
-    return Summary(recording, groups, _most_own_first(steady), _most_own_first(totals))
+    return Summary(recording, groups, _most_own_first(totals.steady), _most_own_first(totals.whole))
 
 
 def _most_own_first(totals: dict[Label, Array]) -> list[tuple[Label, Array]]:
-    return sorted(totals.items(), key=lambda item: -item[1][OWN])
+    return sorted(totals.items(), key=lambda item: (-item[1][OWN], repr(item[0])))
 
 
 def _group(role: str | None, members: list[Breakdown]) -> Group:
     members = [member for member in members if member.steps.real] or members
     columns, width = _line_up(members)
-    phases = in_order(name for member in members for name in _phases_used(member))
-    measures = {measure for member in members for measure in member.tables}
-    tables = {measure: np.full((len(members), width, len(phases)), np.nan) for measure in measures}
     numbers, starts = np.zeros(width, np.int64), np.full((len(members), width), np.nan)
     finished, warm_up = np.ones(width, bool), np.zeros(width, bool)
     origin = int(min(member.steps.start[0] for member in members))
@@ -169,27 +163,46 @@ def _group(role: str | None, members: list[Breakdown]) -> Group:
         numbers[at], starts[row, at] = steps.number, steps.start - origin
         finished[at] &= steps.finished
         warm_up[at[0]] |= steps.real and steps.number[0] <= member.process.first_step
-        # A phase that this process lacks takes no time, which is not the same as unknown.
-        source = [member.phases.index(name) if name in member.phases else -1 for name in phases]
-        for measure, table in member.tables.items():
-            tables[measure][row, at] = np.column_stack([table, table[:, 0] * 0])[:, source]
-        member.tables.clear()
-    own = _own_by_step(members, columns, (~np.isnan(starts)).sum(axis=0))
-    for part, whole in ((NO_GRAD, HOST), (NO_GRAD_BETWEEN, BETWEEN)):
-        if part in tables:  # On a rank with no such pass it is zero, and not unknown.
-            tables[part] = np.fmax(tables[part], tables[whole] * 0)
+    phases = in_order(name for each in members for table in each.tables.values() for name in table)
+    measures = {measure for member in members for measure in member.tables}
+    tables: dict[str, Array] = {}
+    for measure in sorted(measures, key=_PART_OF.__contains__):
+        table, unknown = _table(measure, members, columns, width, phases)
+        if measure in _PART_OF:
+            unknown = np.isnan(tables[_PART_OF[measure]][:, :, -1])
+        table[unknown] = np.nan
+        tables[measure] = table
+    cells = [(member.own_by_step, at) for member, at in zip(members, columns, strict=True)]
+    own = OwnByStep(cells, (~np.isnan(starts)).sum(axis=0))
     processes = [member.process for member in members]
     return Group(role, processes, phases, numbers, finished, warm_up, starts, tables, own, origin)
 
 
-def _phases_used(member: Breakdown) -> list[str]:
-    time = sum(np.nansum(t, axis=0) for measure, t in member.tables.items() if measure != LEFT)
-    return [member.phases[index] for index in np.flatnonzero(time)]
+def _table(
+    measure: str, members: list[Breakdown], columns: list[Array], width: int, phases: list[str]
+) -> tuple[Array, Array]:
+    """The times, moved out of the members to be in memory only once; and the unknown steps."""
+    # Each phase lies together, as zeros that are never written take no memory.
+    table = np.zeros((len(phases), len(members), width))
+    unknown = np.ones((len(members), width), bool)
+    for row, (member, at) in enumerate(zip(members, columns, strict=True)):
+        by_phase = member.tables.pop(measure, {})
+        if by_phase:
+            unknown[row, at] = np.isnan(by_phase[OTHER])
+        while by_phase:
+            name, times = by_phase.popitem()
+            if (times > 0).any():
+                table[phases.index(name), row, at] = times
+    return table.transpose(1, 2, 0), unknown
 
 
 def _line_up(members: list[Breakdown]) -> tuple[list[Array], int]:
     """Each member's columns. The nth step with some number is the same step on every rank."""
     numbers = [member.steps.number for member in members]
+    longest = max(numbers, key=len)
+    if all(np.array_equal(each, longest[: len(each)]) for each in numbers):  # as nearly always
+        column: Array = np.arange(len(longest), dtype=np.int32)
+        return [column[: len(each)] for each in numbers], len(longest)
     repeat = np.concatenate([earlier_uses(member_numbers) for member_numbers in numbers])
     number = np.unique(np.concatenate(numbers), return_inverse=True)[1]
     keys, key = np.unique(number * (repeat.max() + 1) + repeat, return_inverse=True)
@@ -197,12 +210,3 @@ def _line_up(members: list[Breakdown]) -> tuple[list[Array], int]:
     np.minimum.at(first_start, key, np.concatenate([member.steps.start for member in members]))
     column = np.argsort(np.argsort(first_start, kind="stable"))[key]
     return np.split(column, np.cumsum([len(each) for each in numbers])[:-1]), len(keys)
-
-
-def _own_by_step(members: list[Breakdown], columns: list[Array], ranks: Array) -> OwnByStep:
-    cells: dict[Label, list[Cells]] = defaultdict(list)
-    for member, at in zip(members, columns, strict=True):
-        for index, (step, time) in member.own_by_step.items():
-            cells[member.labels[index]].append((at[step].astype(np.int32), time))
-        member.own_by_step.clear()
-    return OwnByStep(dict(cells), ranks)

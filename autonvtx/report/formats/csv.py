@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+from collections.abc import Iterator
 from itertools import repeat
 from typing import TextIO
 
@@ -23,22 +24,27 @@ def write(recording: Recording, out: TextIO) -> None:
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(COLUMNS.split(","))
     for process in with_progress(recording.processes, "writing", "processes"):
-        activity = process.load()
         who = (_cell(process.host), process.pid, process.rank, _cell(process.role))
-        texts = [
-            np.array([_cell(getattr(label, field)) for label in activity.labels], object)
-            for field in ("domain", "category", "name")
-        ]
-        gpu_time = _gpu_time(activity)
-        for first in range(0, len(activity.ranges), _ROWS_AT_ONCE):
-            chunk = slice(first, first + _ROWS_AT_ONCE)
-            ranges = activity.ranges[chunk]
-            step = np.where(ranges["step"] == NO_STEP, "", ranges["step"].astype(object))
-            columns = (
-                *(ranges["thread"], step, *(text[ranges["label"]] for text in texts)),
-                *(ranges["start"], ranges["end"], activity.payloads(chunk), gpu_time[chunk]),
-            )
-            writer.writerows(zip(*map(repeat, who), *(c.tolist() for c in columns), strict=False))
+        for piece in process.source.in_order():
+            for columns in _columns(piece):
+                writer.writerows(zip(*map(repeat, who), *columns, strict=False))
+
+
+def _columns(activity: Activity) -> Iterator[list[list[object]]]:
+    texts = [
+        np.array([_cell(getattr(label, field)) for label in activity.labels], object)
+        for field in ("domain", "category", "name")
+    ]
+    gpu_time = _gpu_time(activity)
+    for first in range(0, len(activity.ranges), _ROWS_AT_ONCE):
+        chunk = slice(first, first + _ROWS_AT_ONCE)
+        ranges = activity.ranges[chunk]
+        step = np.where(ranges["step"] == NO_STEP, "", ranges["step"].astype(object))
+        columns = (
+            *(ranges["thread"], step, *(text[ranges["label"]] for text in texts)),
+            *(ranges["start"], ranges["end"], activity.payloads(chunk), gpu_time[chunk]),
+        )
+        yield [column.tolist() for column in columns]
 
 
 def _gpu_time(activity: Activity) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, TextIO
 
 from autonvtx.common.messages import printable, say
@@ -30,7 +31,7 @@ Event = dict[str, Any]
 
 
 def write(recording: Recording, out: TextIO) -> None:
-    origin = min(map(_first_moment, recording.processes))
+    origin = min(process.source.outline.first_moment for process in recording.processes)
     notes = {"run": recording.name, "origin_unix_ns": str(origin), "alignment": ALIGNMENT}
     out.write(f'{{"displayTimeUnit": "ms", "otherData": {json.dumps(notes)}, "traceEvents": [')
     separator = "\n"
@@ -44,17 +45,11 @@ def write(recording: Recording, out: TextIO) -> None:
         say(ALIGNMENT)
 
 
-def _first_moment(process: Process) -> float:
-    activity = process.load()
-    starts = [*activity.ranges["start"][:1].tolist(), *activity.gpu["start"][:1].tolist()]
-    return min(starts, default=math.inf)
-
-
-def _events(process: Process, origin: float) -> Iterator[Event]:
+def _events(process: Process, origin: int) -> Iterator[Event]:
     name = printable(f"{process} ({process.host}:{process.pid})")
     yield {"ph": "M", "name": "process_name", "args": {"name": name}}
-    activity = process.load()
-    for serial, (event, start, end, nests) in enumerate(_slices(activity)):
+    slices = chain.from_iterable(map(_slices, process.source.in_order()))
+    for serial, (event, start, end, nests) in enumerate(slices):
         begin = {**event, "ts": (start - origin) / 1000}
         if nests:
             yield {**begin, "ph": "X", "dur": (end - start) / 1000}

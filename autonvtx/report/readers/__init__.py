@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +12,12 @@ import numpy as np
 from autonvtx.account.closing import losses_of
 from autonvtx.common.errors import UnreadableError, UsageError
 from autonvtx.nsys.export import EXPORT, REPORT, report_files
-from autonvtx.report.model import Activity, Array, Process, Recording
+from autonvtx.report.model import Array, Process, Recording
 from autonvtx.report.progress import with_progress
 from autonvtx.report.readers import logs, nsys, recorder, torch_trace
 from autonvtx.report.readers.captures import Capture, join_captures
 from autonvtx.report.readers.merging import merged
+from autonvtx.report.sources import InMemory
 from autonvtx.run_folder import layout
 from autonvtx.run_folder.reader import ProcessLog, Run, logs_at, read_run
 
@@ -62,11 +62,11 @@ def _open_folder(run: Run) -> Recording:
         for log, own in _by_program(logs_at(run, host, pid), parts):
             process = join_captures(own, ours=log is not None)
             if log:
-                process = logs.process_of(log, process.load)
+                process = logs.process_of(log, process.source)
             if log and (backup := recorded.pop(log.events_path, None)):
                 activity = merged(process.load(), backup.load(), process.first_step)
                 sources |= {"recorder"} if activity.host_only_steps else set()
-                process = replace(process, load=partial(_given, activity))
+                process = replace(process, source=InMemory(activity))
             processes.append(process)
     sources |= {"recorder"} if recorded else set()
     losses = losses_of(run)
@@ -75,10 +75,6 @@ def _open_folder(run: Run) -> Recording:
     warnings += (f"during the run: {text}" for text in losses)
     source, processes = " and ".join(sorted(sources)), [*recorded.values(), *processes]
     return Recording(str(run.folder), source, processes, logs.settings_of(run), warnings)
-
-
-def _given(activity: Activity) -> Activity:
-    return activity
 
 
 def _read_reports(

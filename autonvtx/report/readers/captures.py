@@ -19,8 +19,10 @@ from autonvtx.report.model import (
     Array,
     Label,
     Process,
+    Source,
     outermost_first,
 )
+from autonvtx.report.sources import InMemory
 from autonvtx.report.steps import without_epilogue
 from autonvtx.run_folder.layout import NO_STEP
 
@@ -61,12 +63,13 @@ def join_captures(captures: list[Capture], ours: bool) -> Process:
     roles = [label.name.removeprefix(_ROLE_PREFIX) for label in labels if _is_role(label)]
     starts = (int(c.ranges["start"].min()) for c in captures if len(c.ranges))
     activity = replace(activity, ranges=_with_steps(activity), window_starts=tuple(starts))
+    source: Source = InMemory(activity)
     # A step that was never closed was cut short by the profiler or a kill, so it is a real one.
     if not Activity(labels, ranges[ranges["end"] == OPEN]).is_step().any():
-        activity = without_epilogue(activity)
+        source = without_epilogue(source)
     first = captures[0]
     rank = int(ranks[-1]) if len(ranks) else first.rank
-    return Process(first.host, first.pid, lambda: activity, rank, roles[-1] if roles else None)
+    return Process(first.host, first.pid, source, rank, roles[-1] if roles else None)
 
 
 def _is_role(label: Label) -> bool:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 from autonvtx.plan import Window
-from autonvtx.report.model import Activity, Process
+from autonvtx.report.model import Process, Source
 from autonvtx.report.readers.samples import read_samples
 from autonvtx.run_folder.layout import NO_STEP
 from autonvtx.run_folder.reader import ProcessLog, Run
@@ -32,11 +31,11 @@ def address(log: ProcessLog) -> tuple[str, int]:
     return typed(started, "host", str) or "", typed(started, "pid", int) or 0
 
 
-def process_of(log: ProcessLog, load: Callable[[], Activity]) -> Process:
+def process_of(log: ProcessLog, source: Source) -> Process:
     identity = log.latest("identity")
     return Process(
         *address(log),
-        load,
+        source,
         rank=typed(identity, "rank", int),
         role=typed(identity, "role", str) or None,
         helper=identity.get("follows") is not None,
