@@ -13,6 +13,7 @@ from autonvtx.account import damage, wording
 from autonvtx.account import processes as about
 from autonvtx.account.processes import Finding, Process
 from autonvtx.account.rules import rule_findings
+from autonvtx.account.sampled import sample_findings
 from autonvtx.account.stored import INTERRUPTED, Stored
 from autonvtx.account.windows import setting_findings, window_findings
 from autonvtx.common.errors import UsageError
@@ -120,6 +121,7 @@ def _capture_findings(
 ) -> Iterator[Finding]:
     requested = requests.read(str(run.folder)) if run.manifest else ()
     yield from window_findings(plan, requested, processes, stored, only_opened)
+    yield from sample_findings(processes, plan.settings.sample)
     yield from about.unseen_ranges(processes)
     yield from about.unfetched_records(processes)
     yield from damage.damaged_files(plan.settings, processes, stored)

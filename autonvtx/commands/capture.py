@@ -19,12 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--next", type=int, default=1, metavar="N", help="how many steps (default: 1)"
     )
+    parser.add_argument("--sample", action="store_true", help="also sample their Python stacks")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if not 1 <= arguments.next <= _MOST_STEPS:
         raise UsageError(f"--next takes a number of steps from 1 to {_MOST_STEPS:,}")
-    window, doubt = ask_for_steps(arguments.run, arguments.next)
+    window, doubt = ask_for_steps(arguments.run, arguments.next, arguments.sample)
     steps = wording.steps(window.first, window.last or window.first)
     if doubt:
         say("no step has been counted yet, and nothing is captured until steps are")

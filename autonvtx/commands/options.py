@@ -48,6 +48,7 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
         help="a range for each nn.Module, down to DEPTH levels (default: all)",
     )
     switch("--shapes", "inside windows, a range for each operator with its input shapes")
+    switch("--sample", "sample Python stacks, to find the lines behind each phase")
     add("--tool", metavar="NAME", help=f"where ranges go: {', '.join(TOOLS)} (default: auto)")
     add("--out", metavar="DIR", help="the run folder (default: a new one under autonvtx-runs/)")
     switch("--strict", "fail if something asked for did not happen")

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from autonvtx.common import locations
 from autonvtx.common.errors import UsageError
 from autonvtx.common.spelling import did_you_mean
 from autonvtx.config.rule_file import RuleFile, read_rule_file
@@ -107,4 +108,6 @@ def _libraries() -> tuple[tuple[str, str], ...]:
         # A namespace package has no origin: it is some folder that happens to have the name.
         if spec is not None and spec.origin and spec.submodule_search_locations:
             found.append((name, os.path.dirname(os.path.abspath(spec.origin))))
+    if py_spy := locations.py_spy():
+        found.append((locations.PY_SPY, py_spy))
     return tuple(found)

@@ -145,6 +145,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "discrete": parse_switch,
     "modules": parse_modules,
     "shapes": parse_switch,
+    "sample": parse_switch,
     "tool": one_of(TOOLS),
     "out": parse_folder,
     "strict": parse_switch,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class Request(NamedTuple):
     doubt: str | None  # while no step has been counted: what to do if that stays so
 
 
-def ask_for_steps(folder: Path, count: int) -> Request:
+def ask_for_steps(folder: Path, count: int, sample: bool = False) -> Request:
     run = read_run(folder)
     try:
         plan = Plan.from_json(run.manifest["plan"])
@@ -39,6 +40,8 @@ def ask_for_steps(folder: Path, count: int) -> Request:
         raise UsageError("this job emits all its steps already; next time use --steps manual")
     if settings.tool == "nsys" and nsys_command.captures_once(settings):
         raise UsageError("this job's nsys takes its one window only; next time use --steps manual")
+    if sample and "sample" not in run.manifest["plan"]["settings"]:
+        raise UsageError("this job runs an earlier autonvtx, which cannot sample")
     if not plan.step_sources:
         raise UsageError(
             "this job cannot count steps: it has no `step:` rule, and no pack that counts them; "
@@ -57,6 +60,7 @@ def ask_for_steps(folder: Path, count: int) -> Request:
     advance = max((b.finished - a.finished for a, b in zip(before, now, strict=True)), default=0)
     notice = math.ceil(advance / seconds * (_NOTICE_SECONDS + seconds - _WATCHING_SECONDS))
     window = next_window(now, requests.read(str(folder)), count, notice)
+    window = replace(window, sample=sample)
     try:
         requests.add(str(folder), window)
     except OSError as error:

@@ -48,6 +48,7 @@ class Window:
     first: int
     last: int | None  # None: to the end of the job
     relative: bool = False  # counts the steps that this launch executes
+    sample: bool = False  # asked for with `capture --sample`
 
     def __str__(self) -> str:
         end = "" if self.last == self.first else f"-{self.last or ''}"
@@ -67,6 +68,7 @@ class Settings:
     out: str | None = None  # absolute
     strict: bool = False
     record_limit_mb: int = 1024  # for each process
+    sample: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,7 @@ class Plan:
     rules: tuple[Rule, ...] = ()
     step_sources: tuple[StepSource, ...] = ()
     # Package names and folders, for a child whose environment lacks the agent's dependencies.
+    # For py-spy it is the program itself.
     libraries: tuple[tuple[str, str], ...] = ()
     # Empty until the run has a folder. From then on `settings.out` is that folder.
     run_id: str = ""

@@ -24,7 +24,7 @@ def create(folder: str) -> None:
 
 def add(folder: str, window: Window) -> None:
     with open(path_in(folder), "ab") as file:
-        file.write(f"{window}\n".encode())
+        file.write(f"{window}{' sample' * window.sample}\n".encode())
 
 
 def read(folder: str) -> list[Window]:
@@ -35,5 +35,8 @@ def read(folder: str) -> list[Window]:
         return []
     if not content:  # As in most jobs, which then need not compile the pattern.
         return []
-    lines = re.findall(rb"^(\+?)(\d{1,18})(?:-(\d{1,18}))?\n", content, re.MULTILINE)
-    return [Window(int(first), int(last or first), bool(plus)) for plus, first, last in lines]
+    lines = re.findall(rb"^(\+?)(\d{1,18})(?:-(\d{1,18}))?( sample)?\n", content, re.MULTILINE)
+    return [
+        Window(int(first), int(last or first), bool(plus), bool(sample))
+        for plus, first, last, sample in lines
+    ]

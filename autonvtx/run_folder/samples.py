@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import json
+import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
 NO_STACK = -1
+
+# While a process is sampled, `control/` has a file whose name begins with this. It holds the time
+# at which sampling is to stop, on the monotonic clock, followed by READY once it has begun.
+SWITCH = "sampling-"
+DEADLINE = struct.Struct("<q")
+READY = b"r"
 
 
 class Stretch(NamedTuple):

@@ -60,7 +60,7 @@ SAMPLES = {
     **dict.fromkeys(("name", "category", "source", "out"), TEXT),
     **dict.fromkeys(("payload", "number", "finished"), PATH),
     **dict.fromkeys(("subclasses", "outermost", "enabled"), SWITCH),
-    **dict.fromkeys(("builtin", "discrete", "shapes", "strict"), SWITCH),
+    **dict.fromkeys(("builtin", "discrete", "shapes", "sample", "strict"), SWITCH),
 }
 
 

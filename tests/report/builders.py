@@ -75,7 +75,8 @@ class RecordedProcess:
         self._samples += samples.line_of(stretch)
         folders = {"autonvtx": "/autonvtx", "standard": "/python", "scripts": "/venv/bin"}
         modules = modules or {"/job/train.py": "__main__"}
-        self.event("sampling", thread=1, modules=modules, wrappers=list(wrappers), **folders)
+        about = {"thread": 1, "keeper": 99, "wall_ns": EPOCH, **folders}
+        self.event("sampling", modules=modules, wrappers=list(wrappers), **about)
 
     def milestone(self, at, step, in_steps, megabytes=0, finished=None):
         fields = (self.boot + ns(at), step, finished or step, ns(in_steps), int(megabytes * 2**20))

@@ -20,7 +20,8 @@ _owner: int | None = None  # A forked child inherits our exit handlers.
 def take_ownership() -> None:
     """If variables ask for a run and no process owns it yet, does the launcher's part here."""
     environ = os.environ
-    if not any(environ.get(name) for name in (variables.PLAN, *_SWITCHES)):
+    samples = environ.get("AUTONVTX_SAMPLE", "").strip().lower() in variables.TRUE_WORDS
+    if not (samples or any(environ.get(name) for name in (variables.PLAN, *_SWITCHES))):
         return
     environ[variables.OWNED] = "1"  # Also after a failure, so that no child warns again.
     try:

@@ -94,6 +94,7 @@ class Agent:
 
     def main_starts(self, code: CodeType, running: FrameType | None = None) -> None:
         """`code` may be the main module's. With `running`, it is, and has partly run."""
+        self.session.sampling.script_starts(code.co_filename)
         parts = os.path.splitext(code.co_filename)[0].split(os.sep)
         dotted = (".".join(parts[at:]) for at in range(1, len(parts)))
         wanted = self._matcher.wanted_names(["__main__", parts[-1], *dotted])

@@ -33,6 +33,7 @@ def install(
     discrete: bool | None = None,
     modules: bool | int | None = None,
     shapes: bool | None = None,
+    sample: bool | None = None,
     tool: str | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Path | None:

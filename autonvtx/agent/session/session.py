@@ -24,6 +24,7 @@ from autonvtx.agent.steps.ranges import StepRanges
 from autonvtx.agent.windows.captures import Captures
 from autonvtx.agent.windows.opening import Windows
 from autonvtx.agent.windows.requests import Requests
+from autonvtx.agent.windows.sampling import Sampling
 from autonvtx.agent.windows.schedule import Schedule
 from autonvtx.agent.windows.selection import Selection
 from autonvtx.nsys.environment import attached_profiler
@@ -63,7 +64,10 @@ class Session:
         self.control = ProfilerControl(profilers, gate, identity, journal)
         self._step_ranges = StepRanges(gate, self.sinks, identity, journal)
         self.captures = Captures(self.control, self._step_ranges, settings.discrete)
-        self._windows = Windows(self.schedule, self.captures, gate, identity, journal)
+        self.sampling = Sampling(gate, identity, journal, forked, own_clock=tool != "record")
+        self._windows = Windows(
+            self.schedule, self.captures, self.sampling, gate, identity, journal
+        )
         self._progress = ProgressWriter(gate, journal)
         self._cuda_use = CudaUse(journal)
         self._milestones = Milestones(journal)
@@ -86,8 +90,13 @@ class Session:
                 self._windows.step_begins,
             )
             counter.on_end += (self._windows.step_ends,)
+        elif self.sampling.takes_stretch:
+            counter.on_begin += (self.sampling.step_begins,)
         counter.on_begin += (self._milestones.step_begins,)
-        counter.on_begin += (self._step_ranges.step_begins, self._progress.step_begins)
+        counter.on_begin += (self._step_ranges.step_begins,)
+        if self.sampling.may_need_anchors:
+            counter.on_begin += (self.sampling.step_range_has_begun,)
+        counter.on_begin += (self._progress.step_begins,)
         counter.on_end += (self._progress.step_ends, self._cuda_use.step_ends)
 
     def leave_windows(self) -> None:
@@ -102,6 +111,7 @@ class Session:
         self.counter.retire()
         self.control.is_final = not threading.main_thread().is_alive()
         self.leave_windows()
+        self.sampling.stop()
         if self.journal.is_open:
             self.identity.refresh()
             self._cuda_use.look()

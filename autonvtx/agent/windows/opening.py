@@ -7,6 +7,7 @@ from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes.sites import Gate
 from autonvtx.agent.steps.counter import Step
 from autonvtx.agent.windows.captures import Captures
+from autonvtx.agent.windows.sampling import Sampling
 from autonvtx.agent.windows.schedule import Change, Schedule
 from autonvtx.run_folder.layout import NO_STEP
 
@@ -16,12 +17,13 @@ class Windows:
         self,
         schedule: Schedule,
         captures: Captures,
+        sampling: Sampling,
         gate: Gate,
         identity: Identity,
         journal: Journal,
     ) -> None:
         self._schedule, self._captures, self._gate = schedule, captures, gate
-        self._identity, self._journal = identity, journal
+        self._sampling, self._identity, self._journal = sampling, identity, journal
         self._is_open = False  # The schedule has a window open, and this process is selected.
         self._finished = 0  # how many steps have finished inside it
         self._last: int | None = None  # and the last of them
@@ -31,6 +33,7 @@ class Windows:
             self._identity.refresh()
             self._apply(changes, step.number)
         if self._is_open:
+            self._sampling.in_windows(self._schedule.captured)  # A request may have joined them.
             self._captures.step_begins(step)
 
     def step_ends(self, step: Step, finished: bool, counts: bool) -> None:
@@ -52,6 +55,7 @@ class Windows:
                 self._captures.skip(change.names)
             elif change.state == "opened" and self._identity.selected:
                 self._is_open, self._finished, self._last = True, 0, None
+                self._sampling.in_windows(change.windows)
                 self._log(change, step=number)
                 self._captures.window_opens(change.names, number)
                 self._gate.set_emitting(True)
@@ -61,6 +65,7 @@ class Windows:
                 calls = self._captures.calls_captured
                 self._log(change, step=self._last, finished=self._finished, calls=calls)
                 self._captures.window_closes(change.names)
+                self._sampling.stop()
 
     def _log(self, change: Change, **fields: object) -> None:
         self._journal.event("window", False, state=change.state, windows=change.names, **fields)

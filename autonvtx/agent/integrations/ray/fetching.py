@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import time
@@ -17,7 +18,7 @@ from autonvtx.nsys import importer
 from autonvtx.nsys import log as nsys_log
 from autonvtx.nsys.program import find_nsys
 from autonvtx.nsys.reports import Collector, Contents, captures_of
-from autonvtx.run_folder import layout
+from autonvtx.run_folder import layout, samples
 from autonvtx.run_folder.reader import ProcessLog, read_process
 
 _BATCH_BYTES = 16 * 2**20
@@ -51,6 +52,9 @@ class Fetcher:
             if not self._said_waiting:
                 self._said_waiting = True
                 say("waiting for nsys on the workers' nodes to write its reports")
+        if is_last and self._journal.plan.settings.sample:
+            switches = os.path.join(glob.escape(self._spool), layout.CONTROL, f"{samples.SWITCH}*")
+            yield "stop_samplers", switches, samples.DEADLINE.pack(0), _QUIET_SECONDS
         listing: Listing = yield "look", self._spool
         records = {name: self._home / name for name in listing if _is_in(layout.PROCESSES, name)}
         yield from self._copy(node, records, listing)

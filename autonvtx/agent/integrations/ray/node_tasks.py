@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import shutil
@@ -14,7 +15,7 @@ LOG, DONE, FINISH = ".nsys-log", ".nsys-done", "finish"
 
 
 def run(name: str, *args: Any) -> Any:
-    tasks: Any = (probe, finish, look, read, remove)
+    tasks: Any = (probe, finish, stop_samplers, look, read, remove)
     return next(each for each in tasks if each.__name__ == name)(*args)
 
 
@@ -35,6 +36,16 @@ def finish(folder: str, seconds: float) -> bool:
             return False
         time.sleep(0.05)
     return True
+
+
+def stop_samplers(pattern: str, stop: bytes, seconds: float) -> None:
+    """Writes `stop` into each sampler's switch, and waits for them to store what they have."""
+    for path in glob.glob(pattern):
+        with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
+            file.write(stop)
+    deadline = time.monotonic() + seconds
+    while glob.glob(pattern) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def look(folder: str) -> dict[str, tuple[int, float]]:

@@ -1,0 +1,85 @@
+"""The profiler of `--sample`: has py-spy sample this process's Python stacks from outside.
+
+It is not among those of `ProfilerControl`, as it needs no wait for the GPU, spans a whole window
+under `--discrete`, and also runs where a framework drives nsys or there are no windows.
+"""
+
+from __future__ import annotations
+
+import os
+from threading import get_ident
+from time import monotonic_ns
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.probes.sites import Gate
+from autonvtx.agent.profilers.code_map import CodeMap
+from autonvtx.common import locations
+from autonvtx.run_folder import layout, samples
+from autonvtx.sampler.remote import Keeper
+
+_PATIENCE_SECONDS = 20
+
+
+class Sampler:
+    def __init__(self, gate: Gate, journal: Journal) -> None:
+        self._journal, self._code = journal, CodeMap(gate)
+        self._keeper: Keeper | None = None
+        self._starts = self._thread = 0
+        self._has_failed = False  # Later windows then lose no time over it.
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether it has stopped by itself."""
+        return self._keeper is not None and monotonic_ns() > self._keeper.deadline_ns
+
+    def start(self, seconds: float, wait: bool) -> None:
+        """Samples this thread for at most `seconds` from now, also if it was doing so already."""
+        if self._has_failed:
+            return
+        self._thread = get_ident()
+        # One that is about to end may not see the new time.
+        if self._keeper and monotonic_ns() + 10**9 < self._keeper.deadline_ns:
+            self._keeper.sample_for(seconds)
+        else:
+            self._keeper = self._new_keeper(seconds)
+        self._has_failed = self._keeper is None
+        self._describe()
+        if self._keeper and wait and not self._keeper.await_start(_PATIENCE_SECONDS):
+            self._has_failed = not self._keeper.is_running
+            if not self._has_failed:
+                self._fail(f"py-spy took over {_PATIENCE_SECONDS} s to start, so it missed steps")
+
+    def stop(self, wait: bool) -> None:
+        """With `wait`, the samples are in the run folder afterwards."""
+        if self._keeper:
+            self._keeper.sample_for(0)
+            self._describe()
+            if wait:
+                self._keeper.await_end(_PATIENCE_SECONDS)
+                self._keeper = None
+
+    def _new_keeper(self, seconds: float) -> Keeper | None:
+        journal = self._journal
+        journal.flush()  # The run folder may not exist yet.
+        if journal.broken:
+            return None
+        py_spy = dict(journal.plan.libraries).get(locations.PY_SPY, "")
+        if not os.access(py_spy, os.X_OK) and not (py_spy := locations.py_spy()):
+            self._fail(f"py-spy was not found on {journal.host}; pip install py-spy")
+            return None
+        self._starts += 1
+        name = f"{samples.SWITCH}{os.path.basename(journal.stem)}-{self._starts}"
+        switch = os.path.join(journal.folder, layout.CONTROL, name)
+        try:
+            return Keeper(py_spy, switch, journal.stem + layout.SAMPLES_SUFFIX, seconds)
+        except OSError as error:
+            self._fail(f"cannot start the sampler: {error}")
+            return None
+
+    def _describe(self) -> None:
+        if keeper := self._keeper:
+            about = {"thread": self._thread, "keeper": keeper.pid, "wall_ns": keeper.started_ns}
+            self._journal.event("sampling", False, **about, **self._code.news())
+
+    def _fail(self, why: str) -> None:
+        self._journal.note("sample", f"--sample: {why}", failure=True)

@@ -1,0 +1,103 @@
+"""The program that runs py-spy on a process and stores the samples. It ends when that process does.
+
+py-spy keeps all in memory until it stops, so a long capture is taken in several stretches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import time
+
+from autonvtx.run_folder import samples
+from autonvtx.run_folder.samples import DEADLINE, READY
+from autonvtx.sampler import py_spy
+
+_POLL_SECONDS = 0.02
+_STRETCH_SECONDS = 60
+_PATIENCE_SECONDS = 20  # for py-spy to end
+
+
+def main(program: str, pid: str, switch: str, output: str) -> None:
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    os.setsid()
+    os.chdir("/")
+    # A scheduler signals all of a job's processes. py-spy inherits this, and both end with the job.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    try:
+        job = _Job(int(pid), switch)
+        while job.is_alive() and job.deadline() is None:  # It may have to permit us first.
+            time.sleep(0.002)
+        while job.wants_samples():
+            try:
+                result = py_spy.result_of(_sample(program, job), job.pid)
+            except OSError as error:
+                result = f"cannot run {program}: {error.strerror}; install py-spy again"
+            if isinstance(result, str) and not job.is_alive():
+                break  # It ended while py-spy was starting.
+            with open(output, "ab") as file:
+                file.write(samples.line_of(result))
+            if isinstance(result, str):
+                break
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(switch)
+
+
+class _Job:
+    def __init__(self, pid: int, switch: str) -> None:
+        self.pid = pid
+        # Kept open, it cannot come to mean another process with the same pid.
+        self._stat = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
+        self._switch = os.open(switch, os.O_RDWR)
+
+    def is_alive(self) -> bool:
+        try:
+            return not os.pread(self._stat, 1000, 0).rpartition(b") ")[2].startswith(b"Z")
+        except OSError:
+            return False
+
+    def deadline(self) -> int | None:
+        if not os.fstat(self._switch).st_nlink:
+            return 0
+        packed = os.pread(self._switch, DEADLINE.size, 0)
+        return DEADLINE.unpack(packed)[0] if len(packed) == DEADLINE.size else None
+
+    def wants_samples(self) -> bool:
+        return time.monotonic_ns() < (self.deadline() or 0) and self.is_alive()
+
+    def say_ready(self) -> None:
+        os.pwrite(self._switch, READY, DEADLINE.size)
+
+
+def _sample(program: str, job: _Job) -> bytes:
+    """Runs py-spy once, and returns all that it printed."""
+    reading, writing = os.pipe()
+    spy = os.posix_spawn(
+        program,
+        [program, *py_spy.arguments(job.pid, _STRETCH_SECONDS)],
+        py_spy.ENVIRONMENT,
+        file_actions=[(os.POSIX_SPAWN_DUP2, writing, number) for number in (1, 2)],
+    )
+    os.close(writing)
+    printed, is_ready, wanted_at = bytearray(), False, time.monotonic()
+    try:
+        while time.monotonic() < wanted_at + _PATIENCE_SECONDS:
+            if select.select([reading], [], [], _POLL_SECONDS)[0]:
+                if not (more := os.read(reading, 2**20)):
+                    break
+                printed += more
+                if not is_ready and (is_ready := py_spy.SAMPLING in printed):
+                    job.say_ready()
+            elif job.wants_samples():
+                wanted_at = time.monotonic()
+            else:  # Again and again: py-spy ignores it until it has attached.
+                os.kill(spy, signal.SIGINT)
+    finally:
+        os.close(reading)
+        os.kill(spy, signal.SIGKILL)
+        os.waitpid(spy, 0)
+    return bytes(printed)

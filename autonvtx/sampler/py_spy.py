@@ -1,0 +1,76 @@
+"""py-spy's command line, and the meaning of what it prints."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+from datetime import datetime
+
+from autonvtx.run_folder.samples import NO_STACK, Stretch
+
+SAMPLING = b"Sampling process"
+# A trace's times count from a moment that py-spy does not tell. It logs its options just before.
+ENVIRONMENT = {"RUST_LOG": "py_spy::config=info"}
+_LOGGED = re.compile(rb"^\[([-\dT:]{19})\.(\d{9})Z INFO ", re.MULTILINE)
+_TRACE = re.compile(rb'^\[(?:\{".*)?\]$', re.MULTILINE)
+_RATE = 97
+
+
+def arguments(pid: int, seconds: int) -> list[str]:
+    """It never stops the process, and counts the time in which a thread waits."""
+    how = "--nonblocking --idle --full-filenames --format=chrometrace --output=/proc/self/fd/1"
+    return ["record", f"--pid={pid}", f"--rate={_RATE}", f"--duration={seconds}", *how.split()]
+
+
+def result_of(printed: bytes, pid: int) -> Stretch | str:
+    """The samples, or why there are none and what to do about it."""
+    trace, logged = _TRACE.search(printed), _LOGGED.findall(printed)
+    if trace and logged:
+        second, nanoseconds = logged[-1]
+        origin = int(datetime.fromisoformat(f"{second.decode()}+00:00").timestamp()) * 10**9
+        return _stretch(trace[0], origin + int(nanoseconds) + time.monotonic_ns() - time.time_ns())
+    if re.search(rb"permission denied|not permitted", printed, re.IGNORECASE):
+        return _why_refused(pid)
+    error = re.search(rb"^Error: (.*)", printed, re.MULTILINE)
+    words = error[1].decode(errors="replace")[:300] if error else "it ended with no samples"
+    return f"py-spy failed: {words}; a new Python may need `pip install -U py-spy`"
+
+
+def _stretch(trace: bytes, origin_ns: int) -> Stretch:
+    """The trace has an event for each frame that was entered or left since the sample before."""
+    places: dict[tuple[int, str, int, str], int] = {}
+    open_frames: dict[int, list[int]] = {}
+    seen: dict[int, dict[int, int]] = {}
+    end_ns = origin_ns
+    for event in json.loads(trace):
+        frames = open_frames.setdefault(event["tid"], [NO_STACK])
+        if event["ph"] == "B":
+            key = frames[-1], event["args"]["filename"], event["args"]["line"], event["name"]
+            frames.append(places.setdefault(key, len(places)))
+        else:
+            frames.pop()
+        end_ns = origin_ns + event["ts"] * 1000
+        seen.setdefault(event["tid"], {})[end_ns] = frames[-1]
+    start_ns = min((min(times) for times in seen.values()), default=origin_ns)
+    threads = {str(thread): list(times.items()) for thread, times in seen.items()}
+    return Stretch(start_ns, end_ns, list(places), threads)
+
+
+def _why_refused(pid: int) -> str:
+    try:
+        with open("/proc/sys/kernel/yama/ptrace_scope") as file:
+            scope = int(file.read())
+    except OSError:
+        scope = 0
+    if scope > 1:
+        cause = f"kernel.yama.ptrace_scope is {scope}; have it set to 1"
+    elif scope == 1 and os.access(f"/proc/{pid}/mem", os.R_OK):
+        cause = "set kernel.yama.ptrace_scope to 0, or give the container --cap-add SYS_PTRACE"
+    else:
+        cause = (
+            "a container's policy forbids it, or the process is not dumpable, as after setuid; "
+            "give the job CAP_SYS_PTRACE (docker run --cap-add SYS_PTRACE)"
+        )
+    return f"py-spy is not permitted to read the job's memory: {cause}"
