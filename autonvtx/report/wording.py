@@ -32,6 +32,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
+def ordinal(number: int) -> str:
+    suffix = "th" if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(number % 10)
+    return f"{number:,}{suffix or 'th'}"
+
+
 def number_list(noun: str, numbers: Iterable[int], most: int = 6) -> str:
     """Such as `rank 3` or `ranks 0, 4-7`."""
     ordered = sorted({int(number) for number in numbers})

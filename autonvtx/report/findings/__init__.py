@@ -1,35 +1,70 @@
-"""What is wrong with a run, in plain words. docs/reports.md lists the thresholds."""
+"""What is wrong with a run, where, and what it costs. docs/reports.md lists the thresholds."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from autonvtx.report.findings.bottlenecks import bottlenecks
-from autonvtx.report.findings.evidence import Finding, run_time
+from autonvtx.report.findings import remedies
+from autonvtx.report.findings.bottlenecks import slow_collectives, slow_data
+from autonvtx.report.findings.evidence import FEWEST_STEPS, Comparable, Finding, run_time
 from autonvtx.report.findings.layout import finding_lines
+from autonvtx.report.findings.ledger import Ledger
+from autonvtx.report.findings.on_gpu import gpu_bottlenecks
+from autonvtx.report.findings.overlaps import without_echoes
+from autonvtx.report.findings.pauses import pauses
+from autonvtx.report.findings.periodic import periodic
 from autonvtx.report.findings.slow_steps import slow_steps
-from autonvtx.report.findings.stragglers import stragglers
+from autonvtx.report.findings.slowdown import slowdown
+from autonvtx.report.findings.stragglers import stragglers, stragglers_in_bursts
+from autonvtx.report.findings.unlabelled import unlabelled
+from autonvtx.report.findings.where import may_wait_for_gpu
 from autonvtx.report.summary import Group, Summary
 
 __all__ = ["Finding", "finding_lines", "findings_of", "why_none"]
+
+# The most telling explanation comes first, as each takes its time out of the ledger.
+# `slowdown` must: it works on the tables from which the ledger makes its path on first use.
+_CHECKS = (
+    *(slowdown, stragglers, pauses, periodic, stragglers_in_bursts, slow_data, slow_steps),
+    *(slow_collectives, unlabelled, gpu_bottlenecks),
+)
+_IN_GPU_TIME = ("gpu_straggler", "gpu_idle", "exposed_communication")
 
 
 def findings_of(summary: Summary) -> list[Finding]:
     """Most time at stake first."""
     found = [
-        _completed(finding, summary, group)
+        _with_share(finding, group)
         for group in summary.groups
-        for check in (stragglers, bottlenecks, slow_steps)
-        for finding in check(group)
+        for finding in _about_time(group, leads=group is summary.groups[0])
     ]
-    return sorted(found, key=lambda finding: -finding.total_ns)
+    return sorted(without_echoes(found), key=lambda finding: -finding.total_ns)
 
 
-def _completed(finding: Finding, summary: Summary, group: Group) -> Finding:
-    in_phase = (label.name for label, _ in summary.ranges if label.category == finding.phase)
-    where = finding.where or (next(in_phase, None) if finding.phase else None)
-    share = min(1.0, finding.total_ns / run_time(group)) if finding.total_ns else 0.0
-    return replace(finding, where=where, share=share)
+def _about_time(group: Group, leads: bool) -> Iterator[Finding]:
+    cells = Comparable.of(group)
+    if len(cells.columns) < FEWEST_STEPS:
+        return
+    ledger = Ledger(group, cells, leads)
+    for check in _CHECKS if ledger.run > 0 else ():
+        for finding in check(ledger):
+            is_sure = finding.kind in _IN_GPU_TIME or not may_wait_for_gpu(group, finding.phase)
+            yield finding if is_sure else _in_doubt(finding, group)
+
+
+def _in_doubt(finding: Finding, group: Group) -> Finding:
+    text = f"{finding.text}. With CUDA, the host may only be waiting there for earlier GPU work"
+    remedy = finding.remedy if group.has_gpu else remedies.GPU_WAIT
+    return replace(finding, text=text, remedy=remedy, may_be_gpu_wait=True)
+
+
+def _with_share(finding: Finding, group: Group) -> Finding:
+    if not finding.total_ns:
+        return finding
+    whole = run_time(group)
+    time = min(finding.total_ns, whole)
+    return replace(finding, total_ns=time, share=round(time / whole, 4))
 
 
 def why_none(summary: Summary) -> str:

@@ -1,4 +1,4 @@
-"""Time that every rank loses in every step."""
+"""A phase that takes too much of the run in host time, step after step or in bursts."""
 
 from __future__ import annotations
 
@@ -8,109 +8,82 @@ import numpy as np
 
 from autonvtx.report.findings import remedies
 from autonvtx.report.findings.evidence import (
-    FEWEST_STEPS,
     MS,
-    Comparable,
     Finding,
     in_every_step,
     of_role,
-    place,
-    usually,
-    with_gaps,
+    recurring,
+    total,
 )
-from autonvtx.report.gpu import BUSY, EXPOSED, IDLE
+from autonvtx.report.findings.ledger import Ledger
+from autonvtx.report.findings.where import locate
 from autonvtx.report.model import Array
-from autonvtx.report.summary import Group
 from autonvtx.report.wording import duration, percent
 
-# The least share of a step, and the least time.
-DATA = (0.5, 50 * MS)
-COMMUNICATION = (0.5, 100 * MS)
-BACKWARD = (0.5, 100 * MS)
-GPU_IDLE = (0.3, 2 * MS)
-GPU_COMMUNICATION = (0.2, 2 * MS)
+DATA_SHARE = 0.2
+# Some time in these is in the nature of training on several ranks, so they must show more.
+COLLECTIVE_SHARE, LEAST_COLLECTIVE_TOTAL = 0.5, 200 * MS
 LEAST_BACKWARD_RATIO = 10
 
-_REMEDIES = {
-    "data": remedies.DATA,
-    "communication": remedies.COMMUNICATION,
-    "backward": remedies.BACKWARD,
-}
+
+def waits_for_data(ledger: Ledger) -> bool:
+    # With a GPU's own figures, `gpu_idle` tells whether the wait cost anything.
+    if "data" not in ledger.path or ledger.group.has_gpu:
+        return False
+    return ledger.matters(total(recurring(ledger.path["data"])), DATA_SHARE)
 
 
-def bottlenecks(group: Group) -> Iterator[Finding]:
-    cells = Comparable.of(group)
-    if len(cells.columns) >= FEWEST_STEPS:
-        # With a GPU the host runs ahead and blocks anywhere, so its times prove nothing.
-        yield from (_on_gpu if group.has_gpu else _on_host)(group, cells)
+def slow_data(ledger: Ledger) -> Iterator[Finding]:
+    if waits_for_data(ledger):
+        yield _finding(ledger, "data", "the job waits for its input", remedies.DATA)
 
 
-def _on_every_rank(part: Array, whole: Array, limits: tuple[float, float]) -> tuple[float, str]:
-    """The time of the rank that loses least, and words for it. Below the limits, 0."""
-    least_share, least_time = limits
-    row = int(usually(part, axis=1).argmin())
-    if not usually(part[row]) >= max(least_time, least_share * float(np.median(whole[row]))):
-        return 0, ""
-    time, step = float(np.median(part[row])), float(np.median(whole[row]))
-    return time, f"{duration(time)} of a {duration(step)} step ({percent(time, step)})"
+def slow_collectives(ledger: Ledger) -> Iterator[Finding]:
+    def is_slow(phase: str) -> bool:
+        # On every rank: any more than that is a wait for a slower one.
+        time = min(total(recurring(ledger.path[phase])), ledger.time[phase].sum(axis=1).min())
+        return time >= max(LEAST_COLLECTIVE_TOTAL, COLLECTIVE_SHARE * ledger.run)
 
-
-def _on_host(group: Group, cells: Comparable) -> Iterator[Finding]:
-    time = cells.take(with_gaps(group))
-    whole = time.sum(axis=2)
-    by_phase = dict(zip(group.phases, np.moveaxis(time, 2, 0), strict=True))
-    everywhere = " on every rank" if len(cells.rows) > 1 else ""
-
-    def finding(phase: str, limits: tuple[float, float], meaning: str) -> Iterator[Finding]:
-        if phase in by_phase:
-            amount, words = _on_every_rank(by_phase[phase], whole, limits)
-            text = f"{phase}{of_role(group)} takes {words} in host time{everywhere}: {meaning}"
-            if amount:
-                yield Finding(
-                    *(f"slow_{phase}", text, group.role, phase, amount),
-                    remedy=_REMEDIES[phase],
-                    total_ns=in_every_step(group, amount),
-                )
-
-    yield from finding("data", DATA, "the job waits for its input")
-    yield from finding("communication", COMMUNICATION, "the job waits for its collectives")
-    if "forward" in by_phase and "backward" in by_phase:
-        forward, backward = (np.median(by_phase[p], axis=1) for p in ("forward", "backward"))
+    if ledger.group.has_gpu:  # The host runs ahead and blocks anywhere, so it proves nothing.
+        return
+    if "communication" in ledger.path and is_slow("communication"):
+        meaning = "the job waits for its collectives"
+        yield _finding(ledger, "communication", meaning, remedies.COMMUNICATION)
+    if {"forward", "backward"} <= ledger.path.keys() and is_slow("backward"):
+        forward, backward = (np.median(ledger.time[p], axis=1) for p in ("forward", "backward"))
         if forward.all() and (backward >= LEAST_BACKWARD_RATIO * forward).all():
             meaning = (
                 f"{(backward / forward).min():,.0f} times forward, where about 2 is usual; "
                 "it includes hooks, DDP's all-reduce and any wait for a GPU or another rank"
             )
-            yield from finding("backward", BACKWARD, meaning)
+            yield _finding(ledger, "backward", meaning, remedies.BACKWARD)
 
 
-def _on_gpu(group: Group, cells: Comparable) -> Iterator[Finding]:
-    # Leave out the steps that nsys lost on a rank that uses a GPU.
-    unknown = np.isnan(cells.take(group.tables[BUSY])[:, :, 0])
-    is_known = ~unknown[~unknown.all(axis=1)].any(axis=0)
-    cells = Comparable(cells.rows, cells.columns[is_known])
-    if len(cells.columns) < FEWEST_STEPS:
-        return
-    busy, idle, exposed = (cells.take(group.tables[measure]) for measure in (BUSY, IDLE, EXPOSED))
-    whole = (busy + idle).sum(axis=2)
-    amount, words = _on_every_rank(idle.sum(axis=2), whole, GPU_IDLE)
-    if amount:
-        by_phase = np.nanmedian(idle, axis=(0, 1))
-        phase = group.phases[by_phase.argmax()]
-        text = (
-            f"the GPU{of_role(group)} is idle for {words}, {duration(by_phase.max())} of it "
-            f"while the host is {place(phase)}"
+def _finding(ledger: Ledger, phase: str, meaning: str, remedy: str) -> Finding:
+    group, time = ledger.group, recurring(ledger.path[phase])
+    mean, step = total(time) / len(time), ledger.run / len(time)
+    by_rank = ledger.time[phase].mean(axis=1)
+    who = " on every rank" if by_rank.min() >= 0.5 * mean else ", on one rank or another"
+    bursts = _bursts(time, mean)
+    spot = locate(ledger, phase, np.argsort(-by_rank), bursts)
+    text = (
+        f"{phase}{of_role(group)} takes {duration(mean)} of a {duration(step)} step "
+        f"({percent(mean, step)}) in host time{who if len(by_rank) > 1 else ''}"
+    )
+    if bursts is not None:
+        text += (
+            f", in bursts of {duration(time[bursts].mean())} in {len(bursts):,} of "
+            f"{len(time):,} steps"
         )
-        yield Finding(
-            *("gpu_idle", text, group.role, phase, amount),
-            remedy=remedies.GPU_IDLE,
-            total_ns=in_every_step(group, amount),
-        )
-    amount, words = _on_every_rank(exposed.sum(axis=2), whole, GPU_COMMUNICATION)
-    if amount:
-        text = f"communication{of_role(group)} that no compute overlaps takes {words} in GPU time"
-        yield Finding(
-            *("exposed_communication", text, group.role, "communication", amount),
-            remedy=remedies.COMMUNICATION,
-            total_ns=in_every_step(group, amount),
-        )
+    ledger.path[phase] -= time
+    return Finding(
+        *(f"slow_{phase}", f"{text}: {meaning}{spot.words}", group.role, phase, mean),
+        where=spot.where,
+        remedy=remedy,
+        total_ns=in_every_step(group, mean),
+    )
+
+
+def _bursts(time: Array, mean: float) -> Array | None:
+    """The steps that hold most of the time, unless it is spread over all."""
+    return np.flatnonzero(time > mean) if np.percentile(time, 40) < 0.5 * mean else None

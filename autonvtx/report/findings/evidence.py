@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autonvtx.report.breakdown import BETWEEN, HOST
+from autonvtx.report.breakdown import BETWEEN
 from autonvtx.report.model import Array
 from autonvtx.report.phases import OTHER
 from autonvtx.report.summary import Group
@@ -14,7 +14,15 @@ from autonvtx.report.wording import duration, number_list
 
 MS = 1e6
 FEWEST_STEPS = 2
+# Over the run. Any busy machine can take this much from a job.
+LEAST_TOTAL = 50 * MS
+# What happens fewer times than this is no habit of the job.
+FEWEST_REPEATS = 4
 
+# A step's parts are its phases, with this one taken out of `forward`.
+NO_GRAD_FORWARD = "forward without gradients"
+# Jobs do these every so often on purpose.
+PLANNED = ("checkpoint", "evaluation")
 # A rank that waits for another does so in one of these, and in the later ones most often.
 WAITING_PLACES = ("forward", "optimizer", OTHER, "backward", "communication")
 
@@ -34,11 +42,16 @@ class Finding:
     remedy: str = ""  # one sentence
     total_ns: float = 0  # the time at stake over the run; 0 if what is at stake is not time
     share: float = 0  # `total_ns` over the role's `run_time`; `findings_of` fills it in
+    may_be_gpu_wait: bool = False  # The host may only have waited there for earlier GPU work.
 
     @property
     def stake(self) -> str:
         """Such as `2.40 s, 75% of the run`. Empty if no time is at stake."""
-        return f"{duration(self.total_ns)}, {self.share:.0%} of the run" if self.total_ns else ""
+        if not self.total_ns:
+            return ""
+        time = duration(self.total_ns)
+        time = f"up to {time} of host time" if self.may_be_gpu_wait else time
+        return f"{time}, {self.share:.0%} of the run"
 
 
 def run_time(group: Group) -> float:
@@ -57,10 +70,19 @@ def usually(values: Array, axis: int = 0) -> Array:
     return reached
 
 
-def with_gaps(group: Group) -> Array:
-    """Host time in each step and in the gap before it, where a loop may load its data."""
-    time: Array = group.tables[HOST] + np.nan_to_num(group.tables[BETWEEN])
-    return time
+def nth_largest(values: Array, nth: int) -> float:
+    return float(np.partition(values, -nth)[-nth])
+
+
+def recurring(values: Array) -> Array:
+    """Each step's time, less what only a few steps have. Bursts that keep coming stay whole."""
+    repeats = min(FEWEST_REPEATS, len(values) // 2 + 1)
+    capped: Array = np.minimum(values, 1.5 * nth_largest(values, repeats))
+    return capped
+
+
+def total(values: Array) -> float:
+    return float(values.sum(dtype=float))
 
 
 @dataclass(frozen=True)
@@ -101,5 +123,14 @@ def of_role(group: Group) -> str:
     return f" of {group.role}" if group.role else ""
 
 
-def place(phase: str) -> str:
-    return "outside every phase" if phase == OTHER else f"in {phase}"
+def place(part: str) -> str:
+    return "outside every phase" if part == OTHER else f"in {part}"
+
+
+def phase_of(part: str) -> str:
+    return "forward" if part == NO_GRAD_FORWARD else part
+
+
+def doubt_of(part: str) -> int:
+    """How well waiting for another rank could explain time in this part. 0: not at all."""
+    return WAITING_PLACES.index(part) + 1 if part in WAITING_PLACES else 0

@@ -1,4 +1,4 @@
-"""A rank that holds up the others, step after step.
+"""A rank that holds up the others, step after step or in bursts.
 
 Its delay shows twice: where it is slow, and where the others wait for it. Nothing marks most
 waiting as such, so the two are told apart by the phase and by who leaves that phase last.
@@ -13,18 +13,23 @@ import numpy as np
 from autonvtx.report.breakdown import LEFT
 from autonvtx.report.findings import remedies
 from autonvtx.report.findings.evidence import (
-    FEWEST_STEPS,
     MS,
+    NO_GRAD_FORWARD,
+    PLANNED,
     WAITING_PLACES,
     Comparable,
     Finding,
     in_every_step,
+    phase_of,
     place,
     ranks_of,
+    recurring,
+    total,
     usually,
     who,
-    with_gaps,
 )
+from autonvtx.report.findings.ledger import Ledger
+from autonvtx.report.findings.where import locate
 from autonvtx.report.gpu import ALL_COMPUTE
 from autonvtx.report.model import Array
 from autonvtx.report.phases import OTHER
@@ -32,27 +37,72 @@ from autonvtx.report.summary import Group
 from autonvtx.report.wording import duration
 
 LEAST_SHARE = 0.1
+# In each of FEW_STEPS steps. More steps need less each; fewer can agree by chance, and need more.
 LEAST_HOST_DELAY, LEAST_GPU_DELAY = 20 * MS, 2 * MS
-# A few steps can agree by chance, so they must show more.
 FEW_STEPS, FEW_STEPS_FACTOR = 5, 3
+LEAST_BURST, LEAST_BURSTS_SHARE = 0.25, 0.15  # of a step, and of the run
+_LEAST_BURSTS_TOTAL, _CHANCE = 100 * MS, 0.02
 
 _UNCONFIRMED, _NEVER = 10, 99
 
 
-def stragglers(group: Group) -> Iterator[Finding]:
-    ranks = {process.rank for process in group.processes}
-    cells = Comparable.of(group)
-    if None in ranks or len(ranks) < 2 or len(cells.rows) < 2 or len(cells.columns) < FEWEST_STEPS:
+def stragglers(ledger: Ledger) -> Iterator[Finding]:
+    group, cells = ledger.group, ledger.cells
+    if not _has_ranks(ledger):
         return
-    host = cells.take(with_gaps(group))
-    least = LEAST_SHARE * float(np.median(host.sum(axis=2)))
-    factor = FEW_STEPS_FACTOR if len(cells.columns) < FEW_STEPS else 1
+    least = LEAST_SHARE * ledger.median_step
+    steps = len(cells.columns)
+    factor = FEW_STEPS_FACTOR if steps < FEW_STEPS else FEW_STEPS / steps
     # A slow GPU makes its host wait just anywhere, so the GPU's own figures come first.
     finding = _on_gpu(group, cells, max(least, factor * LEAST_GPU_DELAY)) or _on_host(
-        group, cells, host, max(least, factor * LEAST_HOST_DELAY)
+        ledger, max(least, factor * LEAST_HOST_DELAY)
     )
     if finding:
         yield finding
+
+
+def stragglers_in_bursts(ledger: Ledger) -> Iterator[Finding]:
+    """Ranks that are slow in only some steps, where the other ranks hardly ever are."""
+    if not _has_ranks(ledger):
+        return
+    ranks, steps = len(ledger.cells.rows), np.arange(len(ledger.numbers))
+    for part, time in ledger.path.items():
+        if part in ("communication", *PLANNED):
+            continue
+        table = ledger.time[part]
+        own = table[ledger.slowest, steps]
+        ahead = own - (table.sum(axis=0) - own) / (ranks - 1)
+        extra = np.minimum(time - usually(time), ahead)
+        extra[extra < LEAST_BURST * ledger.median_step] = 0
+        by_rank = np.bincount(ledger.slowest, extra, ranks)
+        slow = by_rank > 0.5 * by_rank.max()
+        extra = recurring(np.where(slow[ledger.slowest], extra, 0))
+        bursts = np.flatnonzero(extra)
+        if (
+            not ledger.matters(total(extra), LEAST_BURSTS_SHARE, _LEAST_BURSTS_TOTAL)
+            or by_rank[~slow].sum() > 0.2 * by_rank[slow].sum()
+            # The chance that these ranks would get all the bursts, if any rank could.
+            or (len(bursts) - slow.sum()) * np.log(slow.mean()) > np.log(_CHANCE)
+        ):
+            continue
+        time -= extra
+        group, rows = ledger.group, ledger.cells.rows[slow]
+        amount = total(extra) / len(bursts)
+        text = (
+            f"{who(group, rows)} {'spends' if len(rows) == 1 else 'spend'} {duration(amount)} more "
+            f"{place(part)} than the others in {len(bursts):,} of {len(steps):,} steps (host time)"
+        )
+        yield Finding(
+            *("straggler", text, group.role, phase_of(part), amount, ranks_of(group, rows)),
+            where=locate(ledger, part, np.flatnonzero(slow), bursts).where,
+            remedy=remedies.of_straggler(part),
+            total_ns=total(extra),
+        )
+
+
+def _has_ranks(ledger: Ledger) -> bool:
+    ranks = {process.rank for process in ledger.group.processes}
+    return None not in ranks and len(ranks) > 1 and len(ledger.cells.rows) > 1
 
 
 def _excess(time: Array) -> Array:
@@ -60,18 +110,18 @@ def _excess(time: Array) -> Array:
     return usually(time - usually(time), axis=1)
 
 
-def _on_host(group: Group, cells: Comparable, time: Array, least: float) -> Finding | None:
-    excess = _excess(time)
-    left = cells.take(group.tables[LEFT]) + cells.take(group.starts)[:, :, None]
-    lateness = np.median(left - usually(left), axis=1)
+def _on_host(ledger: Ledger, least: float) -> Finding | None:
+    group, cells = ledger.group, ledger.cells
+    excess = np.column_stack([_excess(ledger.as_recorded(phase)) for phase in group.phases])
+    waited = dict(zip(group.phases, excess.T, strict=True)).get("communication", excess[:, 0] * 0)
     doubt = np.full(excess.shape, _NEVER)
-    for row, phase in np.argwhere(excess >= least):
-        leaves_last = lateness[row, phase] > 0.2 * excess[row, phase]
-        others_communicate = "communication" in group.phases and (
-            (waits := excess[:, group.phases.index("communication")]).max() - waits[row]
-            > 0.5 * excess[row, phase]
-        )
-        doubt[row, phase] = _doubt(group.phases[phase], leaves_last or others_communicate)
+    for phase in np.flatnonzero((excess >= least).any(axis=0)):
+        left = cells.take(group.tables[LEFT][:, :, phase]) + cells.take(group.starts)
+        leaves_last = np.median(left - usually(left), axis=1) > 0.2 * excess[:, phase]
+        others_communicate = waited.max() - waited > 0.5 * excess[:, phase]
+        if_so, if_not = (_doubt(group.phases[phase], confirmed) for confirmed in (True, False))
+        doubt[:, phase] = np.where(leaves_last | others_communicate, if_so, if_not)
+    doubt[excess < least] = _NEVER
     suspects = doubt < _NEVER
     if not suspects.any():
         return None
@@ -80,16 +130,20 @@ def _on_host(group: Group, cells: Comparable, time: Array, least: float) -> Find
     phase = np.where(suspects, excess, 0).max(axis=0).argmax()
 
     slow = suspects[:, phase]
-    theirs, others = (np.median(time[rows], axis=(0, 1)) for rows in (slow, ~slow))
+    tables = map(ledger.as_recorded, group.phases)
+    theirs, others = np.transpose([(np.median(t[slow]), np.median(t[~slow])) for t in tables])
     amount = theirs[phase] - others[phase]
     if amount < least:
         return None
     waits = np.where(np.array(group.phases) == "data", 0, others - theirs).clip(0)
     wait = waits.argmax()
-    rows = cells.rows[slow]
+    rows, part = cells.rows[slow], group.phases[phase]
+    if part == "forward" and NO_GRAD_FORWARD in ledger.time:
+        without = _excess(ledger.time[NO_GRAD_FORWARD])[slow].mean()
+        part = NO_GRAD_FORWARD if without > 0.5 * amount else part
     text = (
         f"{who(group, rows)} {'spends' if len(rows) == 1 else 'spend'} {duration(amount)} more "
-        f"{place(group.phases[phase])} than the others"
+        f"{place(part)} than the others"
     )
     if waits.sum() > 0.5 * amount:
         text += f", which wait for {'it' if len(rows) == 1 else 'them'} {place(group.phases[wait])}"
@@ -99,7 +153,8 @@ def _on_host(group: Group, cells: Comparable, time: Array, least: float) -> Find
     )
     return Finding(
         *("straggler", text, group.role, group.phases[phase], amount, ranks_of(group, rows)),
-        remedy=remedies.STRAGGLER,
+        where=locate(ledger, part, np.flatnonzero(slow)).where,
+        remedy=remedies.of_straggler(part),
         total_ns=in_every_step(group, amount),
     )
 

@@ -1,0 +1,91 @@
+"""Spikes that come at regular intervals in one series of times."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from autonvtx.report.findings.evidence import nth_largest, total
+from autonvtx.report.model import Array
+
+FEWEST_SPIKES = 3
+_LEAST_HITS, _CHANCE = 0.75, 1e-3
+_MOST_RHYTHMS, _MOST_LEVELS, _MOST_PERIODS = 3, 6, 3
+# Work that goes by the clock or by epochs is not due after exactly the same number of steps.
+_LOOSE_SPIKES, _LOOSE_PERIOD, _LOOSENESS = 6, 8, 0.15
+
+
+class Rhythm(NamedTuple):
+    period: int
+    is_exact: bool
+    steps: Array  # places in the series
+    extra: Array  # in each of them
+
+
+def over_usual(time: Array) -> Array:
+    """Not over the median, which is a spike if every second step has one."""
+    extra: Array = time - np.float32(np.percentile(time, 40, method="lower"))
+    return extra.clip(0)
+
+
+def without_outliers(extra: Array) -> Array:
+    capped: Array = np.minimum(extra, 3 * np.median(extra))
+    return capped
+
+
+def rhythms(time: Array, numbers: Array, least_spike: float, least: float) -> Iterator[Rhythm]:
+    """Tallest first. `numbers` are the steps' own, and `least` is for all spikes together."""
+    extra, is_open = over_usual(time), np.ones(len(time), bool)
+    for _ in range(_MOST_RHYTHMS if len(time) >= 2 * FEWEST_SPIKES else 0):
+        if total(extra[extra >= least_spike]) < least:
+            return
+        tallest = nth_largest(extra, FEWEST_SPIKES)
+        levels = (tallest / 2**halvings for halvings in range(1, _MOST_LEVELS + 1))
+        spikes = (np.flatnonzero(extra >= level) for level in levels if 2 * level >= least_spike)
+        found = (
+            _exact(each, numbers, is_open, extra) or _loose(each, numbers, extra) for each in spikes
+        )
+        if not (rhythm := next(filter(None, found), None)):
+            return
+        yield rhythm
+        extra[rhythm.steps], is_open[rhythm.steps] = 0, False
+
+
+def _exact(spikes: Array, numbers: Array, is_open: Array, extra: Array) -> Rhythm | None:
+    at, best, most = numbers[spikes], None, 0
+    # With a second rhythm or some noise, the period lies between spikes that are not neighbours.
+    gaps = np.concatenate([at[apart:] - at[:-apart] for apart in (1, 2, 3)])
+    periods, votes = np.unique(gaps[gaps > 1], return_counts=True)
+    for period in sorted(periods[np.argsort(-votes, kind="stable")[:_MOST_PERIODS]].tolist()):
+        offsets, counts = np.unique(at % period, return_counts=True)
+        if (hits := int(counts.max())) < max(FEWEST_SPIKES, most + 1):
+            continue
+        due = np.flatnonzero((numbers % period == offsets[counts.argmax()]) & is_open)
+        elsewhere = (len(spikes) - hits + 1) / (int(is_open.sum()) - len(due) + 2)
+        if hits >= _LEAST_HITS * len(due) and _is_no_chance(hits, len(due), elsewhere, period):
+            best, most = Rhythm(period, True, due, without_outliers(extra[due])), hits
+    return best
+
+
+def _is_no_chance(hits: int, due: int, rate: float, tries: int) -> bool:
+    """By Chernoff's bound on so many hits, if spikes came at `rate` in any step."""
+    share = hits / due
+    if share <= rate:
+        return False
+    surprise = hits * math.log(share / rate)
+    if hits < due:
+        surprise += (due - hits) * math.log((1 - share) / (1 - rate))
+    return surprise > math.log(tries / _CHANCE)
+
+
+def _loose(spikes: Array, numbers: Array, extra: Array) -> Rhythm | None:
+    if len(spikes) < _LOOSE_SPIKES:
+        return None
+    gaps = np.diff(numbers[spikes])
+    period = int(np.median(gaps))
+    if period < _LOOSE_PERIOD or (abs(gaps - period) <= _LOOSENESS * period).mean() < 0.85:
+        return None
+    return Rhythm(period, False, spikes, without_outliers(extra[spikes]))
