@@ -11,6 +11,7 @@ from pathlib import Path
 
 from autonvtx.account import damage, wording
 from autonvtx.account import processes as about
+from autonvtx.account.attempts import attempt_findings, attempts_among
 from autonvtx.account.processes import Finding, Process
 from autonvtx.account.rules import rule_findings
 from autonvtx.account.sampled import sample_findings
@@ -49,7 +50,7 @@ def final_account(plan: Plan, more: Sequence[Finding] = (), *, shared: bool) -> 
     owners.leave(str(folder), plan.run_id)
     others = owners.still_running(str(folder))
     # One that joins late speaks again, because the earlier account could not know of it.
-    key = f"account {len(owners.roll_call(str(folder)))}"
+    key = f"account {len(owners.roll_call(str(folder)))} {owners.scheduler_job()}"
     if shared and (others or not claim.is_first_in_folder(plan, key)):
         return _from_findings(more) if more else None
     was_warned = claim.was_said(plan, claim.UNWRITABLE)
@@ -157,6 +158,7 @@ def _account(run: Run, plan: Plan, more: Sequence[Finding]) -> Account:
             of_reports = []  # Some may be half written. The last launcher to end will tell.
     findings = [
         *about.overview(processes),
+        *attempt_findings(attempts_among(processes)),
         *about.absentees(plan, processes),
         *_capture_findings(run, plan, processes, stored),
         *about.at_most(of_reports, "faults in reports"),

@@ -11,6 +11,7 @@ from autonvtx.account import wording
 from autonvtx.plan import Plan
 from autonvtx.plan.selection import role_matches
 from autonvtx.run_folder import owners
+from autonvtx.run_folder.attempts import Training, trainings_of
 from autonvtx.run_folder.reader import ProcessLog, Run
 
 _NVTX_TOOLS = ("nvtx", "nsys")
@@ -120,14 +121,14 @@ def overview(processes: Sequence[Process]) -> Iterator[Finding]:
 
 
 def _steps_seen(processes: Sequence[Process]) -> str:
-    by_source = defaultdict(list)
+    by_source: dict[str, list[Training]] = defaultdict(list)
     for process in processes:
         if process.counts_steps and process.log.progress.finished:
-            by_source[process.source].append(process.log.progress)
+            by_source[process.source] += trainings_of(process.log)
     parts = [
-        wording.steps(min(p.first for p in progress), max(p.last for p in progress))
+        wording.steps(min(t.first for t in trainings), max(t.last for t in trainings))
         + (f" counted by {source}" if source else "")
-        for source, progress in by_source.items()
+        for source, trainings in by_source.items()
     ]
     return wording.listed(parts) or "no step was counted"
 

@@ -7,10 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from autonvtx.account import wording
+from autonvtx.account.attempts import attempts_among, attempts_holding
 from autonvtx.account.kept import WindowResult
 from autonvtx.account.processes import Finding, Process, at_most, who
 from autonvtx.account.stored import Stored
 from autonvtx.plan import Plan, Window
+from autonvtx.run_folder.attempts import Attempt, trainings_of
 from autonvtx.run_folder.layout import NO_STEP
 from autonvtx.run_folder.spans import Span, spans_of
 
@@ -36,13 +38,18 @@ def window_findings(
             for spec in span.windows:
                 opened[spec].append((process, span))
     asked = {str(window): window for window in (*plan.settings.windows, *requested)}
-    findings = [
-        _outcome(spec, asked.get(spec), opened[spec], processes, stored)
-        if spec in opened
-        else _never_opened(asked[spec], processes)
-        for spec in {**asked, **opened}
-        if not only_opened or any(span.last is not None for _, span in opened.get(spec, ()))
-    ]
+    attempts, findings = attempts_among(processes), []
+    for spec in {**asked, **opened}:
+        if only_opened and not _had_steps(opened.get(spec, ())):
+            continue
+        if spec not in opened:
+            findings.append(_never_opened(asked[spec], processes))
+        elif len(attempts) == 1:
+            findings.append(_outcome(spec, asked.get(spec), opened[spec], processes, stored))
+        else:
+            findings += _by_attempt(
+                spec, asked.get(spec), opened[spec], attempts, processes, stored
+            )
     if not (findings or only_opened):
         findings.append(Finding("no window opened: `autonvtx capture` never asked for one", True))
     yield from at_most(findings, "windows")
@@ -72,6 +79,36 @@ def setting_findings(plan: Plan, processes: Sequence[Process]) -> Iterator[Findi
         yield Finding("--shapes was left out: it needs nsys and CUDA, or --tool torch")
 
 
+def _had_steps(opened: Sequence[tuple[Process, Span]]) -> bool:
+    return any(span.last is not None for _, span in opened)
+
+
+def _by_attempt(
+    spec: str,
+    window: Window | None,
+    opened: Sequence[tuple[Process, Span]],
+    attempts: Sequence[Attempt],
+    processes: Sequence[Process],
+    stored: Stored,
+) -> Iterator[Finding]:
+    """A window opens again in a job that restarts, and may stay open into a second training."""
+    parts: dict[tuple[int, ...], list[tuple[Process, Span]]] = defaultdict(list)
+    for process, span in opened:
+        parts[attempts_holding(attempts, process, span)].append((process, span))
+    # Ranks of one launch share a line, even if one of them died before a later training.
+    by_first: dict[tuple[int, ...], set[int]] = defaultdict(set)
+    for numbers in parts:
+        by_first[numbers[:1]].update(numbers)
+    for first, all_numbers in sorted(by_first.items()):
+        own = [each for numbers, part in parts.items() if numbers[:1] == first for each in part]
+        members = {key for number in first for key in attempts[number - 1].trainings}
+        present = [process for process in processes if process.log.events_path in members]
+        text, failure = _outcome(spec, window, own, present, stored)
+        where = f"in {wording.attempts(all_numbers)}, " if all_numbers else ""
+        # What one attempt never got to is no failure if another did.
+        yield Finding(where + text, failure and (_had_steps(own) or not _had_steps(opened)))
+
+
 def _outcome(
     spec: str,
     window: Window | None,
@@ -91,7 +128,7 @@ def _outcome(
     if not result.ran:
         if running:
             return Finding(f"window {spec} is still open on other nodes")
-        if any(span.last is not None for _, span in opened):
+        if _had_steps(opened):
             return Finding(f"window {spec} opened, but none of its own steps finished", True)
         return Finding(f"window {spec} opened, but the job ended before a step in it did", True)
     took_part = {id(process): process for process, span in opened if span.last is not None}
@@ -147,11 +184,13 @@ def _why_not(window: Window, processes: Sequence[Process]) -> str:
                     f"it was already past when the job began at step {event.get('step')}; "
                     f"--steps {Window(window.first, window.last, True)} counts from there"
                 )
-    progress = max((p.log.progress for p in selected), key=lambda p: p.last, default=None)
+    trainings = (training for process in selected for training in trainings_of(process.log))
+    progress = max(trainings, key=lambda training: training.last, default=None)
     if progress is None or progress.last == NO_STEP:
         return _NO_STEPS
     if window.relative:
-        return f"the job ended after {wording.counted(progress.finished, 'step')}"
+        finished = max(process.log.progress.finished for process in selected)
+        return f"the job ended after {wording.counted(finished, 'step')}"
     if progress.last < window.first:
         return f"the job ended after step {progress.last}"
     return (

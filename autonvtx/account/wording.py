@@ -36,6 +36,10 @@ def ranks(numbers: Iterable[int]) -> str:
     return _numbered("rank", numbers)
 
 
+def attempts(numbers: Iterable[int]) -> str:
+    return _numbered("attempt", numbers)
+
+
 def _numbered(noun: str, numbers: Iterable[int]) -> str:
     ordered = sorted(set(numbers))
     runs: list[list[int]] = []

@@ -1,4 +1,7 @@
-"""Chooses and creates a run's folder. A job's nodes share one; a later job never gets it."""
+"""Chooses and creates a run's folder.
+
+A job's nodes share one, and a requeued job goes on in it. A later job never gets it.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,7 @@ UNWRITABLE = "unwritable"  # the key of `say_unwritable`
 TAKEN = "another run has taken it"
 # Nothing shows whether a run on other hosts was killed. Nodes of one job start this close together.
 _JOINING_TIME_NS = 600 * 10**9
+_REQUEUES = re.compile(r"r\d+(?=/)")  # how `owners.scheduler_job` ends in a job's key
 
 
 def choose_folder(plan: Plan, command: Sequence[str]) -> Plan:
@@ -50,7 +54,25 @@ def ensure_folder(plan: Plan, command: Sequence[str]) -> None:
     for name in (layout.CONTROL, layout.PROCESSES, layout.REPORTS):
         os.makedirs(os.path.join(folder, name), exist_ok=True)
     requests.create(folder)
+    if _is_requeue_of(_manifest(folder), plan):
+        _take_over(folder)
     owners.join(folder, plan.run_id)
+
+
+def _take_over(folder: str) -> None:
+    """The scheduler has ended the earlier launchers, also those that could not say so."""
+    # Listed first: every launcher of this attempt makes the mark before it joins.
+    earlier = owners.roll_call(folder)
+    if not os.path.exists(_requeue_mark(folder, owners.scheduler_job())):
+        for owner in earlier:
+            owners.withdraw(folder, str(owner))
+        _mark(_requeue_mark(folder, owners.scheduler_launch()))
+        _mark(_requeue_mark(folder, owners.scheduler_job()))
+
+
+def _requeue_mark(folder: str, name: str) -> str:
+    """There once this job, or this launch of it, has taken the folder over."""
+    return os.path.join(folder, layout.CONTROL, _mark_name(f"requeue {name}"))
 
 
 def ensure_some_folder(plan: Plan, command: Sequence[str]) -> Plan:
@@ -192,7 +214,9 @@ def _may_use(folder: str, plan: Plan, me: Owner) -> bool:
     if not os.path.lexists(os.path.join(folder, layout.MANIFEST)):
         return True
     manifest = _manifest(folder)
-    present = owners.roll_call(folder)
+    is_requeue = _is_requeue_of(manifest, plan)
+    is_first_back = is_requeue and not os.path.exists(_requeue_mark(folder, owners.scheduler_job()))
+    present = {} if is_first_back else owners.roll_call(folder)
     in_my_place = [owner for owner in present if (owner.host, owner.task) == (me.host, me.task)]
     # The tasks of one srun may run different commands, but a task's second command is another job.
     is_second = bool(in_my_place) and owners.one_of_many_tasks()
@@ -205,6 +229,9 @@ def _may_use(folder: str, plan: Plan, me: Owner) -> bool:
         )
     if manifest.get("launch") and manifest["launch"] == owners.scheduler_launch():
         return True
+    if is_requeue:
+        is_my_launch = os.path.exists(_requeue_mark(folder, owners.scheduler_launch()))
+        return is_my_launch or not any(present.values())
     created = manifest.get("created_ns")
     recent = isinstance(created, int) and time.time_ns() - created < _JOINING_TIME_NS
     return recent and not any(left or not o.may_be_running() for o, left in present.items())
@@ -213,7 +240,14 @@ def _may_use(folder: str, plan: Plan, me: Owner) -> bool:
 def _same_job(manifest: dict[str, Any], plan: Plan, me: Owner | None, as_peer: bool = True) -> bool:
     first = Owner.parse(str(manifest.get("run_id")))
     belongs = me is None or first is None or me.belongs_with(first, as_peer)
-    return belongs and manifest.get("job") == _job_key(plan)
+    return belongs and (manifest.get("job") == _job_key(plan) or _is_requeue_of(manifest, plan))
+
+
+def _is_requeue_of(manifest: dict[str, Any], plan: Plan) -> bool:
+    """Whether the scheduler has started the job that made this folder again."""
+    theirs, ours = str(manifest.get("job")), _job_key(plan)
+    job, was_requeued = _REQUEUES.subn("", ours)
+    return bool(was_requeued) and theirs != ours and _REQUEUES.sub("", theirs) == job
 
 
 def _job_key(plan: Plan) -> str:

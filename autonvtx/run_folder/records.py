@@ -11,6 +11,7 @@ from autonvtx.run_folder.layout import RANGE
 from autonvtx.run_folder.reader import ProcessLog
 
 _AT_ONCE = 100_000  # records; more than a file can have unused at its end
+_FEW = 1_000
 _LABEL = struct.Struct("<I")  # the last field of a record
 
 
@@ -41,6 +42,22 @@ def look_into(log: ProcessLog, only_the_end: bool) -> Records:
                 _, end, number, *_ = RANGE.unpack_from(chunk, at * RANGE.size)
                 steps.append((end, number))
     return Records(steps, is_damaged, first == 0)
+
+
+def last_end(log: ProcessLog) -> int:
+    """When the last recorded range ended, on the monotonic clock. 0 if there is none."""
+    try:
+        with open(log.ranges_path, "rb") as file:
+            count = log.ranges_path.stat().st_size // RANGE.size
+            for end in range(count, max(0, count - _AT_ONCE), -_FEW):
+                start = max(0, end - _FEW)
+                file.seek(start * RANGE.size)
+                chunk = file.read((end - start) * RANGE.size)
+                if chunk.count(0) < len(chunk):
+                    return max((each[1] for each in RANGE.iter_unpack(chunk) if each[5]), default=0)
+    except (OSError, struct.error):
+        pass
+    return 0
 
 
 def _places(labels: bytes, label: bytes) -> Iterator[int]:

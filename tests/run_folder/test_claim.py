@@ -99,7 +99,23 @@ def test_other_settings_or_another_scheduler_job_never_share(arrive):
     arrive("a", SLURM_JOB_ID=1)
     assert folder(arrive("b", steps=4, SLURM_JOB_ID=1)) == "run-2"
     assert folder(arrive("b", SLURM_JOB_ID=2)) == "run-3"
-    assert folder(arrive("b", SLURM_JOB_ID=1, SLURM_RESTART_COUNT=1)) == "run-4"
+    assert folder(arrive("b", SLURM_JOB_ID=3, SLURM_RESTART_COUNT=1)) == "run-4"
+
+
+def test_a_requeued_job_goes_on_in_its_folder_though_a_node_never_left(arrive):
+    def task(host, number, step=0, **more):
+        return arrive(host, SLURM_JOB_ID=1, SLURM_STEP_ID=step, SLURM_PROCID=number, **more)
+
+    leave(task("a", 0))
+    task("lost", 1)
+    for count in (1, 2):
+        first = task("a", 0, SLURM_RESTART_COUNT=count)
+        leave(first)
+        late = task("b", 1, SLURM_RESTART_COUNT=count)
+        assert folder(first) == folder(late) == "run"
+        assert [str(owner) for owner in owners.still_running("run")] == [late.run_id]
+    assert folder(task("c", 2, step=1, SLURM_RESTART_COUNT=2)) == "run-2"
+    assert folder(task("a", 0, steps=4, SLURM_RESTART_COUNT=3)) == "run-3"
 
 
 @pytest.mark.parametrize(

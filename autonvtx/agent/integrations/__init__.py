@@ -12,6 +12,7 @@ ENTRY_POINTS = {
     "torch._dynamo.compiled_autograd": f"{__name__}.pytorch:keep_out_of_compiled_autograd",
     "torch.distributed.distributed_c10d": f"{__name__}.pytorch:ask_process_group_for_rank",
     "torch.nn.modules.module": f"{__name__}.pytorch:name_modules",
+    "torch.optim": f"{__name__}.trials:watch_for_trials",
     "torch.optim.optimizer": f"{__name__}.pytorch:reach_existing_optimizers",
     "verl.single_controller.ray.base": f"{__name__}.verl:name_group_calls",
     "verl.utils.profiler.profile": f"{__name__}.verl:give_way_to_profiler",

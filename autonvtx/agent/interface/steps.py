@@ -27,6 +27,18 @@ class Steps:
         """Those that hold the current step."""
         return self._session().schedule.active
 
+    @property
+    def executed(self) -> int:
+        return self._session().counter.executed
+
+    def new_model(self) -> None:
+        """The step under way begins another attempt, as it trains a model that was just built."""
+        self._session().attempts.new_model()
+
+    def old_model(self) -> None:
+        """Takes back every `new_model`."""
+        self._session().attempts.old_model()
+
     def arm(self, pack: str) -> None:
         """Does what an `arm` mark of that pack would, for a call that was made before we came."""
         session = self._session()

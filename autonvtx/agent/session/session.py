@@ -16,6 +16,7 @@ from autonvtx.agent.profilers.cuda_use import CudaUse
 from autonvtx.agent.session.probe_maker import ProbeMaker
 from autonvtx.agent.session.tools import make_tool, tool_name
 from autonvtx.agent.steps.arming import Arming
+from autonvtx.agent.steps.attempts import Attempts, earlier_launches
 from autonvtx.agent.steps.counter import StepCounter
 from autonvtx.agent.steps.following import ParentFollower
 from autonvtx.agent.steps.milestones import Milestones
@@ -40,7 +41,9 @@ class Session:
         settings, tool, attached = plan.settings, tool_name(plan.settings), attached_profiler()
         self.has_windows = settings.windows is not None
         forked = bool(parent) or kernel.was_forked()
-        about = {"nsys_takes_part": True} if tool == "nsys" and ours_takes_only_part() else {}
+        about = earlier_launches()
+        if tool == "nsys" and ours_takes_only_part():
+            about["nsys_takes_part"] = True
         self.journal = journal = Journal(plan, tool=tool, forked=forked, profiler=attached, **about)
         self.identity = identity = Identity(settings, journal, rank_finders)
         self.sinks, profilers = make_tool(tool, identity, journal)
@@ -71,6 +74,7 @@ class Session:
         self._progress = ProgressWriter(gate, journal)
         self._cuda_use = CudaUse(journal)
         self._milestones = Milestones(journal)
+        self.attempts = Attempts(self.counter, journal)
         self._listen()
         if attached and tool in ("nvtx", "nsys"):
             look = functools.partial(rivals.note_competition, gate, journal)
@@ -81,8 +85,9 @@ class Session:
         """The stream of steps. Profilers start and stop outside the step's range."""
         counter = self.counter
         counter.on_claim = (self._follower.stop,)
-        counter.on_begin = (self.selection.step_begins,)
+        counter.on_begin = (self.attempts.step_begins, self.selection.step_begins)
         counter.on_end = (self._step_ranges.step_ends, self._milestones.step_ends)
+        counter.on_end += (self.attempts.step_ends,)
         if self.has_windows:
             counter.on_begin += (
                 self.control.step_begins,

@@ -1,0 +1,68 @@
+"""A listener that notices a second training in this process, and writes that in the journal."""
+
+from __future__ import annotations
+
+import os
+from time import monotonic_ns
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.steps.counter import Step, StepCounter
+from autonvtx.plan.counters import NEW_MODEL, NUMBERS_START_OVER, counts_whole_training, starts_over
+
+_COUNTS = {"requeues": "SLURM_RESTART_COUNT", "restarts": "TORCHELASTIC_RESTART_COUNT"}
+
+
+def earlier_launches() -> dict[str, int]:
+    """How often the scheduler and torchrun say that they have started the job before."""
+    values = {key: os.environ.get(name, "") for key, name in _COUNTS.items()}
+    return {key: int(value[:9]) if value.isdecimal() else 0 for key, value in values.items()}
+
+
+class Attempts:
+    """Judges a step as it finishes: one may begin under a wrong number, and be abandoned."""
+
+    def __init__(self, counter: StepCounter, journal: Journal) -> None:
+        self._counter, self._journal = counter, journal
+        self._began_ns = self._finished = self._first = self._model_since = 0
+        self._last = -1
+        self._has_new_model = False
+
+    def new_model(self) -> None:
+        """The step under way trains a model that has nothing to do with the earlier steps."""
+        # Where every step builds a model, as under a `step:` rule on a round, that is the loop.
+        self._has_new_model = self._finished >= self._model_since + 2
+        self._model_since = self._finished
+
+    def old_model(self) -> None:
+        """An earlier model trains again, so the new ones were only part of its loop."""
+        self._has_new_model = False
+        self._journal.event("attempt", cause=NEW_MODEL, withdrawn=True)
+
+    def step_begins(self, step: Step) -> None:
+        self._began_ns = monotonic_ns()
+
+    def step_ends(self, step: Step, finished: bool, counts: bool) -> None:
+        if finished:
+            if not self._finished:
+                self._first = step.number
+            elif step.number < self._last or self._has_new_model:
+                self._judge(step.number)
+            self._last = step.number
+            self._finished += 1
+
+    def _judge(self, number: int) -> None:
+        source, has_new_model, self._has_new_model = (
+            self._counter.source,
+            self._has_new_model,
+            False,
+        )
+        is_trusted = source is not None and counts_whole_training(source)
+        if is_trusted and starts_over(number, self._first, self._last):
+            self._first = number
+            self._log(NUMBERS_START_OVER, number)
+        elif has_new_model:
+            self._log(NEW_MODEL, number)
+
+    def _log(self, cause: str, number: int) -> None:
+        before = {"last": self._last, "finished": self._finished}
+        self._journal.event("attempt", cause=cause, step=number, began_ns=self._began_ns, **before)
