@@ -1,7 +1,8 @@
 """Divides a run into attempts: trainings that follow one another, and must not be blended.
 
-An attempt begins when the job's processes are started again, as by torchrun or a scheduler, or when
-a process begins a second training. The account and the reports both go by this. Times are Unix time.
+An attempt begins when the job's processes are started again, as by torchrun or a scheduler, or
+when a process begins a second training. The account and the reports both go by this.
+Times are Unix time.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from autonvtx.plan.counters import NEW_MODEL, NUMBERS_START_OVER, starts_over
 from autonvtx.run_folder import records
 from autonvtx.run_folder.layout import NO_STEP
 from autonvtx.run_folder.reader import Event, ProcessLog
+from autonvtx.run_folder.spans import spans_of
 
 RESTART, REQUEUE = "restart", "requeue"
 CAUSES = (RESTART, REQUEUE, NUMBERS_START_OVER, NEW_MODEL)
@@ -31,6 +33,7 @@ class Training(NamedTuple):
     last: int
     finished: int
     cause: str | None = None
+    follows_on: bool = True  # Ranges were being stored as it began, if they ever were.
 
 
 @dataclass(frozen=True)
@@ -139,13 +142,17 @@ def _add(attempt: Attempt, member: Member, training: Training) -> None:
         attempt.ranks.add(member.rank)
 
 
-def trainings_in(steps: Iterable[tuple[int, int]]) -> list[Training]:
-    """From the start and number of each finished step, where no agent has said what they are."""
+def trainings_in(steps: Iterable[tuple[int, int]], first: int) -> list[Training]:
+    """From the start and number of each stored step, where no agent has said what they are.
+
+    `first` is the number with which the process began, whether that step was stored or not.
+    """
     found: list[Training] = []
     for start_ns, number in steps:
         if not found:
             found.append(Training(0, FOREVER, number, number, 1))
-        elif starts_over(number, found[-1].first, found[-1].last):
+        elif starts_over(number, first, found[-1].last):
+            first = number
             found[-1] = found[-1]._replace(end_ns=start_ns)
             found.append(Training(start_ns, FOREVER, number, number, 1, NUMBERS_START_OVER))
         else:
@@ -208,12 +215,19 @@ def trainings_of(log: ProcessLog) -> list[Training]:
         trainings[-1] = trainings[-1]._replace(
             end_ns=start, last=_number(event, "last"), finished=finished - before
         )
+        steps = _number(event, "step"), progress.last, max(0, progress.finished - finished)
         cause = event.get("cause") if event.get("cause") in CAUSES else None
-        rest, before = max(0, progress.finished - finished), finished
-        trainings.append(
-            Training(start, FOREVER, _number(event, "step"), progress.last, rest, cause)
-        )
+        trainings.append(Training(start, FOREVER, *steps, cause, _was_in_window(log, event)))
+        before = finished
     return trainings
+
+
+def _was_in_window(log: ProcessLog, beginning: Event) -> bool:
+    spans = spans_of(log)
+    return not spans or any(
+        span.opened_ns <= _number(beginning, "clock_ns") <= (span.closed_ns or FOREVER)
+        for span in spans
+    )
 
 
 def _number(event: Event, key: str) -> int:

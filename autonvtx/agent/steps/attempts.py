@@ -65,4 +65,6 @@ class Attempts:
 
     def _log(self, cause: str, number: int) -> None:
         before = {"last": self._last, "finished": self._finished}
-        self._journal.event("attempt", cause=cause, step=number, began_ns=self._began_ns, **before)
+        self._journal.event(
+            "attempt", False, cause=cause, step=number, began_ns=self._began_ns, **before
+        )
