@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-over",
         metavar="PERCENT",
         type=_percentage,
-        help="exit 1 if the median step is slower by more than this, and by more than its noise",
+        help="exit 1 if the mean step is slower by more than this, and by more than its noise",
     )
 
 
@@ -55,20 +55,34 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _gate(comparisons: list[Comparison], limit: float) -> int:
     changes = [
-        (f"{each.after.role or ''} {change.name}".lstrip(), change)
+        (f"{each.after.role or ''} {change.name}".lstrip(), change, each)
         for each in comparisons
         for change in each.step_times
-        if not math.isnan(change.noise_ns)
+        if not math.isnan(change.whole.noise_ns)
     ]
     if not changes:
         raise UsageError(
             "--fail-over needs at least two finished steps after the warm-up in each run, "
             "to tell a change from noise; record more steps"
         )
-    over = [(name, change) for name, change in changes if change.percent > limit]
-    for name, change in over:
-        verdict = "regression" if change.beyond_noise else "within the noise, so record more steps"
-        say(f"{verdict}: {name} is {change.percent:.1f}% slower, and the limit is {limit:g}%")
-    if not over:
+    verdicts = []
+    for name, change, each in changes:
+        whole, judged = change.percent(change.whole), change.percent(change.judged)
+        if max(whole, judged) <= limit:
+            continue
+        verdicts.append(judged > limit and change.judged.beyond_noise)
+        verdict = "regression" if verdicts[-1] else "within the noise, so record more steps"
+        percent = judged if verdicts[-1] or whole <= limit else whole
+        apart = ", rare pauses apart" if abs(percent - whole) >= 1 else ""
+        median = f" (the median is {_in_words(each.median.percent(each.median.whole))})"
+        say(
+            f"{verdict}: {name} is {_in_words(percent)}{apart}, and the limit is {limit:g}%"
+            + (median if change is each.step else "")
+        )
+    if not verdicts:
         say(f"no step time is more than {limit:g}% slower")
-    return int(any(change.beyond_noise for _, change in over))
+    return int(any(verdicts))
+
+
+def _in_words(percent: float) -> str:
+    return f"{abs(percent):.1f}% {'faster' if percent < 0 else 'slower'}"

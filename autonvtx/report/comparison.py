@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from autonvtx.report import noise
 from autonvtx.report.breakdown import BETWEEN, HOST
-from autonvtx.report.gpu import BUSY, EXPOSED, GPU_MEASURES, IDLE
-from autonvtx.report.model import Array
+from autonvtx.report.gpu import BUSY, EXPOSED, IDLE
+from autonvtx.report.model import Array, Label
+from autonvtx.report.noise import Difference, Series
 from autonvtx.report.phases import in_order
 from autonvtx.report.summary import Group, Summary
 
 STEP_TIME = "step"
-WITH_GAP = "step and the gap before it"
+MEDIAN = "Median step"
+GAP = "(of that, between steps)"
 GPU_STEP_TIME = "step on the GPU"
+_GPU_SUMS = {
+    GPU_STEP_TIME: (BUSY, IDLE),
+    "(idle)": (IDLE,),
+    "(communication not overlapped)": (EXPOSED,),
+}
+_MOST_RANGES = 8
 
 
 @dataclass(frozen=True)
@@ -24,36 +33,29 @@ class Change:
     name: str
     before_ns: float
     after_ns: float
-    noise_ns: float  # NaN where a run has one step, or none
+    whole: Difference
+    judged: Difference  # without the pauses that are too few to compare
 
-    @property
-    def amount_ns(self) -> float:
-        return self.after_ns - self.before_ns
-
-    @property
-    def percent(self) -> float:
-        return 100 * self.amount_ns / self.before_ns if self.before_ns else math.inf
-
-    @property
-    def beyond_noise(self) -> bool:
-        return abs(self.amount_ns) > self.noise_ns
+    def percent(self, difference: Difference) -> float:
+        return 100 * difference.amount_ns / self.before_ns if self.before_ns else math.inf
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of one role."""
+    """Of one role. All but `median` are means over steps."""
 
     before: Group
     after: Group
-    steps: list[Change]
-    phases: list[Change]
+    step: Change  # with the gap before it
+    median: Change
+    phases: list[Change]  # They add up to `step`, but for GAP.
     gpu: list[Change]
-    ranges: list[Change]  # by own host time; the largest change first
+    ranges: list[Change]  # by own host time; those that changed most
 
     @property
     def step_times(self) -> list[Change]:
         """A host that runs ahead can hide a slower GPU, so the GPU's step is among them."""
-        return self.steps + [change for change in self.gpu if change.name == GPU_STEP_TIME]
+        return [self.step, *(change for change in self.gpu if change.name == GPU_STEP_TIME)]
 
 
 def pair_roles(before: Summary, after: Summary) -> list[tuple[Group, Group]]:
@@ -71,77 +73,89 @@ def pair_roles(before: Summary, after: Summary) -> list[tuple[Group, Group]]:
 
 
 def compare(before: Group, after: Group) -> Comparison:
-    def changes(old: dict[str, Array], new: dict[str, Array], names: list[str]) -> list[Change]:
-        absent = [np.zeros(group.counted.sum()) for group in (before, after)]
-        found = (
-            _change(name, old.get(name, absent[0]), new.get(name, absent[1])) for name in names
-        )
-        return [change for change in found if change.before_ns or change.after_ns]
-
+    # Windows of one step show no gaps, and a gap that only one run shows is no change.
+    with_gaps = all(_gap_is_known(group).any() for group in (before, after))
+    old, new = (_Costs(group, with_gaps) for group in (before, after))
+    step = _change(STEP_TIME, old.step(), new.step())
     phases = in_order([*before.phases, *after.phases])
-    gaps = before.has_gaps or after.has_gaps
-    old, new = (dict(_step_samples(group, gaps)) for group in (before, after))
-    steps = changes(old, new, [name for name in old if name in new])
-    host = changes(_by_phase(before, HOST), _by_phase(after, HOST), phases)
+    host = _changes(phases, old.phase, new.phase)
+    if with_gaps and (before.has_gaps or after.has_gaps):
+        host.append(_change(GAP, old.gap(), new.gap()))
     gpu = []
     if before.has_gpu and after.has_gpu:
-        old, new = _gpu_samples(before), _gpu_samples(after)
-        gpu = changes(old, new, list(dict.fromkeys([GPU_STEP_TIME, *phases, *old])))
-    old, new = _range_samples(before), _range_samples(after)
-    ranges = sorted(changes(old, new, list(old | new)), key=lambda change: -abs(change.amount_ns))
-    return Comparison(before, after, steps, host, gpu, ranges)
+        gpu = _changes([GPU_STEP_TIME, *phases, *_GPU_SUMS], old.gpu, new.gpu)
+    moved = {
+        name: abs(new.range(name).times.mean() - old.range(name).times.mean())
+        for name in old.labels | new.labels
+    }
+    most_moved = sorted(moved, key=lambda name: -moved[name])[:_MOST_RANGES]
+    ranges = _changes(most_moved, old.range, new.range)
+    return Comparison(before, after, step, _median(before, after), host, gpu, ranges)
 
 
-def _step_samples(group: Group, gaps: bool) -> Iterator[tuple[str, Array]]:
-    yield STEP_TIME, group.step_times[group.counted]
-    with_gap = (group.step_times + group.by_step(BETWEEN).sum(axis=1))[group.counted]
-    if gaps and not np.isnan(with_gap).all():
-        yield WITH_GAP, with_gap[~np.isnan(with_gap)]
+def _gap_is_known(group: Group) -> Array:
+    known: Array = group.counted & ~np.isnan(group.by_step(BETWEEN)[:, 0])
+    return known
 
 
-def _by_phase(group: Group, measure: str) -> dict[str, Array]:
-    samples = group.by_step(measure)[group.counted]
-    if measure in GPU_MEASURES:  # Of a step that nsys lost, these are unknown and not zero.
-        samples = samples[~np.isnan(samples[:, 0])]
-    samples = np.nan_to_num(samples)
-    return dict(zip(group.phases, samples.T, strict=True))
+class _Costs:
+    """One run's steps, each with the gap before it. All host figures are of the same steps."""
+
+    def __init__(self, group: Group, with_gaps: bool) -> None:
+        self._group, self._steps = group, group.counted
+        known = _gap_is_known(group)
+        if with_gaps and group.has_gaps and known.sum() > 1:
+            self._steps = known  # A window's first step would pass for a cheap one.
+        self._gaps = np.nan_to_num(group.by_step(BETWEEN)) * with_gaps
+        self._host = group.by_step(HOST) + self._gaps
+        self.labels: dict[str, list[Label]] = {}
+        for label in group.own_by_step:
+            self.labels.setdefault(str(label), []).append(label)
+
+    def step(self) -> Series:
+        return self._series(self._host.sum(axis=1))
+
+    def gap(self) -> Series:
+        return self._series(self._gaps.sum(axis=1))
+
+    def phase(self, name: str) -> Series:
+        return self._series(self._column(self._host, name))
+
+    def range(self, name: str) -> Series:
+        rows = (self._group.own_by_step[label] for label in self.labels.get(name, []))
+        return self._series(sum(rows, np.zeros(len(self._steps))))
+
+    def gpu(self, name: str) -> Series:
+        """Of a step that nsys lost, this is unknown and not zero."""
+        group = self._group
+        times = self._column(busy := group.by_step(BUSY), name)
+        for measure in _GPU_SUMS.get(name, ()):
+            times = times + np.nansum(group.by_step(measure), axis=1)
+        steps = group.counted & ~np.isnan(busy[:, 0])
+        return Series(group.numbers[steps], times[steps])
+
+    def _column(self, table: Array, phase: str) -> Array:
+        phases = self._group.phases
+        return table[:, phases.index(phase)] if phase in phases else np.zeros(len(table))
+
+    def _series(self, times: Array) -> Series:
+        return Series(self._group.numbers[self._steps], times[self._steps])
 
 
-def _gpu_samples(group: Group) -> dict[str, Array]:
-    busy, idle, exposed = (
-        np.sum(list(_by_phase(group, measure).values()), axis=0)
-        for measure in (BUSY, IDLE, EXPOSED)
-    )
-    sums = {GPU_STEP_TIME: busy + idle, "(idle)": idle, "(communication not overlapped)": exposed}
-    return _by_phase(group, BUSY) | sums
+def _changes(
+    names: list[str], old: Callable[[str], Series], new: Callable[[str], Series]
+) -> list[Change]:
+    pairs = ((name, old(name), new(name)) for name in dict.fromkeys(names))
+    known = (_change(*pair) for pair in pairs if len(pair[1].times) and len(pair[2].times))
+    return [change for change in known if change.before_ns or change.after_ns]
 
 
-def _range_samples(group: Group) -> dict[str, Array]:
-    samples: dict[str, Array] = {}
-    for label, own in group.own_by_step.items():
-        samples[str(label)] = samples.get(str(label), 0) + own[group.counted].astype(float)
-    return samples
+def _change(name: str, before: Series, after: Series) -> Change:
+    means = float(before.times.mean()), float(after.times.mean())
+    return Change(name, *means, *noise.of_means(before, after))
 
 
-def _change(name: str, before: Array, after: Array) -> Change:
-    """Ranks move together, so a step is one sample, however many ranks took it."""
-    # The median of something occasional, such as a checkpoint, would be 0.
-    occasional = any(samples.any() and not np.median(samples) for samples in (before, after))
-    middle = np.mean if occasional else np.median
-    noise = math.nan
-    if min(len(before), len(after)) > 1:
-        errors = (_standard_error(samples, occasional) for samples in (before, after))
-        freedom = len(before) + len(after) - 2
-        student_95 = 1.96 + 2.4 / freedom + 4.5 / freedom**2  # within 2% of Student's t
-        noise = student_95 * math.hypot(*errors)
-    return Change(name, float(middle(before)), float(middle(after)), noise)
-
-
-def _standard_error(samples: Array, of_mean: bool) -> float:
-    if of_mean or len(samples) == 2:
-        return float(samples.std(ddof=1)) / math.sqrt(len(samples))
-    # From the quartiles, so that one stall cannot hide a regression. The constants are the normal
-    # distribution's: its interquartile range, and how much more a median varies than a mean.
-    low, high = np.percentile(samples, [25, 75]).tolist()
-    few_samples = 1 + 2 / len(samples)
-    return float(1.253 * few_samples * (high - low) / 1.349 / math.sqrt(len(samples)))
+def _median(before: Group, after: Group) -> Change:
+    old, new = (group.step_times[group.counted] for group in (before, after))
+    difference = noise.of_medians(old, new)
+    return Change(MEDIAN, float(np.median(old)), float(np.median(new)), difference, difference)

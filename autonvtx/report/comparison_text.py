@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Iterator
 from itertools import takewhile
 
@@ -12,7 +13,7 @@ from autonvtx.report.comparison import Change, Comparison
 from autonvtx.report.summary import Summary
 from autonvtx.report.wording import duration, table
 
-_MOST_RANGES, _LONG_SETTING = 8, 80
+_WIDTH, _LONG_SETTING = 100, 80
 # Steady code has so little noise that trifles would pass for changes.
 _LEAST_SHARE_OF_STEP = 0.01
 
@@ -37,31 +38,44 @@ def _role(comparison: Comparison) -> Iterator[list[str]]:
     before, after = comparison.before, comparison.after
     role = f"{after.role}: " if after.role else ""
     yield [f"{role}{overview.extent(before)} -> {overview.extent(after)}"]
-    least = _LEAST_SHARE_OF_STEP * comparison.steps[0].before_ns if comparison.steps else 0
-    per_step = ", median per step" if after.has_steps else ""
-    totals = comparison.steps if after.has_steps else []
+    least = _LEAST_SHARE_OF_STEP * comparison.step.before_ns
+    per_step = ", mean per step" if after.has_steps else ""
+    totals = [comparison.step] if after.has_steps else []
     rows = []
     for title, changes in (
         (f"Host time{per_step}", totals + comparison.phases),
         (f"GPU time{per_step}", comparison.gpu),
-        (f"Own host time by range{per_step}", comparison.ranges[:_MOST_RANGES]),
+        (f"Own host time by range{per_step}", comparison.ranges),
     ):
         if changes:
             rows += [[""] * 7, [title, "baseline", "run", "change", "", "noise", ""]]
             rows += [_row(change, least) for change in changes]
+        if after.has_steps and changes[:1] == totals:
+            rows.append(_row(comparison.median, least, indent=""))
     yield table(rows[1:], widest=42)
+    for change in comparison.step_times:
+        if abs(rare := change.whole.amount_ns - change.judged.amount_ns) >= least:
+            yield textwrap.wrap(
+                f"Of the change in the {change.name}, {duration(rare, signed=True)} comes from "
+                "pauses that are too few to compare; record more steps to judge them. The verdict "
+                f"is on the other {duration(change.judged.amount_ns, signed=True)}, whose noise is "
+                f"{duration(change.judged.noise_ns)}.",
+                _WIDTH,
+            )
 
 
-def _row(change: Change, least: float) -> list[str]:
-    notable = change.beyond_noise and abs(change.amount_ns) >= least
+def _row(change: Change, least: float, indent: str = "  ") -> list[str]:
+    whole, judged = change.whole, change.judged
+    notable = judged.beyond_noise and abs(judged.amount_ns) >= least
+    percent = change.percent(whole)
     return [
-        f"  {change.name}",
+        f"{indent}{change.name}",
         duration(change.before_ns),
         duration(change.after_ns),
-        duration(change.amount_ns, signed=True),
-        "new" if math.isinf(change.percent) else f"{change.percent:+,.1f}%",
-        duration(change.noise_ns),
-        ("slower" if change.amount_ns > 0 else "faster") if notable else "",
+        duration(whole.amount_ns, signed=True),
+        "new" if math.isinf(percent) else f"{percent:+,.1f}%",
+        duration(whole.noise_ns),
+        ("slower" if judged.amount_ns > 0 else "faster") if notable else "",
     ]
 
 

@@ -136,7 +136,7 @@ def test_stored_runs_serve_as_baselines(runs):
     faster = runs.autonvtx("diff", *RUNS, "--fail-over", "5")
     assert re.search(r"step +85\.9 ms +41\.0 ms .* faster", faster.stdout)
     slower = runs.autonvtx("diff", *reversed(RUNS), "--fail-over", "5", status=1)
-    assert "109.6% slower" in slower.stderr
+    assert "step is 107.9% slower" in slower.stderr and "median is 109.6% slower" in slower.stderr
 
 
 @pytest.mark.parametrize("name", RULE_FILES)
