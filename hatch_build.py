@@ -1,4 +1,4 @@
-"""Compiles the recorder's C cursor. It has a twin in Python, so if that fails it is left out."""
+"""Compiles the agent's C modules. It works without them, so one that fails is left out."""
 
 import os
 import shlex

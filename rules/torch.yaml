@@ -4,6 +4,15 @@ rules:
     name: data
     category: data
     outermost: true
+  # Starting workers, or resetting persistent ones.
+  - target: torch.utils.data.dataloader:DataLoader.__iter__
+    name: data.start
+    category: data
+  # After the last batch, or as the iterator is dropped by a `break`.
+  - target: torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers
+    when: {self._shutdown: false}
+    name: data.stop
+    category: data
   - target: torch.nn.modules.module:Module.__call__
     name: forward
     category: forward
@@ -41,6 +50,20 @@ rules:
     name: dcp.load
     category: checkpoint
 
+  - target: torch._dynamo.convert_frame:_compile
+    name: "recompile {code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+    category: compile
+  - target: torch._dynamo.convert_frame:_compile
+    when: {compile_id.frame_compile_id: 0}
+    name: "compile {code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+    category: compile
+  # A graph's backward is compiled as it is first needed.
+  - target: torch._dynamo.callback:CompilationCallbackHandler.install_callbacks
+    kind: context
+    when: {trigger.name: LAZY_BACKWARD}
+    name: compile backward
+    category: compile
+
   # DDP reduces gradients from C++, inside `backward`.
   - target: torch.nn.parallel.distributed:DistributedDataParallel.forward
     name: DDP.forward
@@ -61,6 +84,12 @@ rules:
       - torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.unshard
       - torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.wait_for_unshard
       - torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.post_backward
+    category: communication
+  - target:
+      - torch.distributed._composable.fsdp._fsdp_param_group:FSDPParamGroup.unshard
+      - torch.distributed._composable.fsdp._fsdp_param_group:FSDPParamGroup.wait_for_unshard
+      - torch.distributed._composable.fsdp._fsdp_param_group:FSDPParamGroup.post_backward
+    requires: torch<2.6
     category: communication
 
   # `outermost`, as a collective calls itself again through __torch_function__.

@@ -30,6 +30,17 @@ rules:
     name: save_model
     category: checkpoint
 
+  # Not with `subclasses`: datasets hashes a script's own class by its code, for its cache's keys.
+  - target:
+      - transformers.tokenization_utils_base:PreTrainedTokenizerBase.__call__
+      - transformers.tokenization_utils_base:PreTrainedTokenizerBase.encode
+    name: tokenize
+    category: data
+  - target:
+      - transformers.modeling_utils:PreTrainedModel.save_pretrained
+      - transformers.tokenization_utils_base:PreTrainedTokenizerBase.save_pretrained
+    category: checkpoint
+
   - target:
       - accelerate.data_loader:DataLoaderShard.__iter__
       - accelerate.data_loader:DataLoaderDispatcher.__iter__

@@ -77,8 +77,13 @@ def test_sharded_gradients_are_reduced_inside_backward(recorded, scenario, name)
 
 
 def test_every_target_is_called(recorded):
-    # These two only call their new names here, and are for older releases.
+    old_group = "torch.distributed._composable.fsdp._fsdp_param_group:FSDPParamGroup"
     assert unused_targets("torch", recorded) == {
+        # In test_plain_loops.py and test_compile_ranges.py.
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers",
+        "torch._dynamo.callback:CompilationCallbackHandler.install_callbacks",
+        # For older releases. The last two only call their new names here.
+        *(f"{old_group}.{name}" for name in ("unshard", "wait_for_unshard", "post_backward")),
         "torch.distributed.distributed_c10d:all_gather_into_tensor",
         "torch.distributed.distributed_c10d:reduce_scatter_tensor",
     }

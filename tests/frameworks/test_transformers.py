@@ -89,7 +89,12 @@ def test_losses_are_unchanged(recorded, tmp_path_factory):
 
 
 def test_every_target_is_called(recorded):
-    assert unused_targets("transformers", recorded) == set()
+    # test_plain_loops.py has a range for each of these.
+    tokenizer = "transformers.tokenization_utils_base:PreTrainedTokenizerBase"
+    assert unused_targets("transformers", recorded) == {
+        "transformers.modeling_utils:PreTrainedModel.save_pretrained",
+        *(f"{tokenizer}.{name}" for name in ("__call__", "encode", "save_pretrained")),
+    }
 
 
 def test_two_ranks_under_nsys(tmp_path_factory, nsys):

@@ -16,6 +16,7 @@ from autonvtx.run_folder.reader import read_run
 REPOSITORY = Path(__file__).resolve().parents[2]
 PYTHON = sys.executable
 AUTONVTX = [PYTHON, "-m", "autonvtx"]
+NO_GRAD_MARK = ("autonvtx", "no_grad")
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,12 @@ def names_in(ranges, domain=None):
     )
 
 
-def recorded_ranges(folder):
+def without_extras(ranges):
+    """Leaves out collections, which fall where they will, and the marks around forward passes."""
+    return [r for r in ranges if r.category != "gc" and (r.domain, r.name) != NO_GRAD_MARK]
+
+
+def recorded_ranges(folder, extras=False):
     ranges = []
     for process in read_run(Path(folder)).processes:
         labels = {label["id"]: label for label in process.all("label")}
@@ -70,7 +76,7 @@ def recorded_ranges(folder):
                         *(identity.get("rank"), identity.get("role")),
                     )
                 )
-    return sorted(ranges, key=lambda r: r.start)
+    return sorted(ranges if extras else without_extras(ranges), key=lambda r: r.start)
 
 
 def clean_environment():
@@ -123,8 +129,8 @@ class Job:
         """`autonvtx run --out run ARGUMENTS`."""
         return self.autonvtx("run", "--out", self.out, *arguments, **options)
 
-    def ranges(self):
-        return recorded_ranges(self.out)
+    def ranges(self, extras=False):
+        return recorded_ranges(self.out, extras)
 
     def events(self, kind):
         return [event for log in read_run(self.out).processes for event in log.all(kind)]

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from tests.support.jobs import Range
+from tests.support.jobs import Range, without_extras
 
 _PUSH_POP, _START_END, _DOMAIN_NAME, _CATEGORY_NAME = 59, 60, 75, 33
 ON_OUR_WINDOW = ("-c", "nvtx", "-p", "capture@autonvtx", "--capture-range-end=stop")
@@ -32,7 +32,7 @@ class Nsys:
         subprocess.run(command, check=True, capture_output=True)
         return database
 
-    def ranges(self, report):
+    def ranges(self, report, extras=False):
         with closing(sqlite3.connect(self.export(report))) as database:
             tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
             if "NVTX_EVENTS" not in tables:
@@ -45,7 +45,7 @@ class Nsys:
             ).fetchall()
         domains = {(r[7], r[2]): r[1] for r in rows if r[0] == _DOMAIN_NAME}
         categories = {(r[7], r[2], r[3]): r[1] for r in rows if r[0] == _CATEGORY_NAME}
-        return [
+        ranges = [
             Range(
                 name,
                 domains.get((pid, domain), ""),
@@ -55,3 +55,4 @@ class Nsys:
             for kind, name, domain, category, start, end, payload, pid, thread in rows
             if kind in (_PUSH_POP, _START_END)
         ]
+        return ranges if extras else without_extras(ranges)

@@ -174,6 +174,7 @@ class Gate:
         self.exempt: Callable[[CodeType], object] = id
         # Each is called before every patched call, in or out of a window, until it is removed.
         self.watchers: tuple[Watcher, ...] = ()
+        self.on_change: tuple[Callable[[bool], None], ...] = ()  # each is given `emitting`
         self.busy: set[int] = set()  # threads that are in the agent's own code
         self._sites: set[weakref.ref[Site]] = set()
 
@@ -187,6 +188,8 @@ class Gate:
         if emitting is not self.emitting:
             self.emitting = emitting
             self._choose_probes()
+            for listener in self.on_change:
+                listener(emitting)
 
     def watch(self, watcher: Watcher) -> None:
         if watcher not in self.watchers:
@@ -214,7 +217,7 @@ class Gate:
 
     def reset(self, maker: Maker | None) -> None:
         """Closes the gate and drops all probes, as a session begins or autonvtx is uninstalled."""
-        self.maker, self.emitting, self.watchers = maker, False, ()
+        self.maker, self.emitting, self.watchers, self.on_change = maker, False, (), ()
         self.busy.clear()
         for site in self.sites():
             site.forget()

@@ -58,7 +58,7 @@ class ProbeMaker:
             applies = self._condition(site, index, binding)
             if self._selectors[index].outermost and applies is None:
                 # Calls that the rules above take still count as this rule's outermost call.
-                choices = [(c, probes.holding(p, self._nesting(index))) for c, p in choices]
+                choices = [(c, probes.holding(p, self._rule_nesting(index))) for c, p in choices]
             choices.append((applies, self._rule_probe(site, index, binding)))
             if applies is None:
                 break
@@ -95,7 +95,7 @@ class ProbeMaker:
         else:
             self._journal.event_once("fired", selector=index)
         if rule.selector.outermost:
-            probe = probes.outermost_only(probe, self._nesting(index))
+            probe = probes.outermost_only(probe, self._rule_nesting(index))
         return probe
 
     def _reporting_use(self, probe: Probe, index: int) -> Probe:
@@ -109,6 +109,12 @@ class ProbeMaker:
 
     def _condition(self, site: Site, index: int, binding: Binding) -> Condition | None:
         return arguments.condition(self._selectors[index].when, binding.receiver, site.function)
+
+    def _rule_nesting(self, index: int) -> probes.Nesting:
+        """A pack's rollout rules count as one: a vector of environments steps and resets each."""
+        rule = self._plan.rules[index]
+        is_shared = rule.selector.pack and rule.category == "rollout"
+        return self._nesting((rule.selector.pack, rule.category) if is_shared else index)
 
     def _nesting(self, key: object) -> probes.Nesting:
         return self._nestings.setdefault(key, probes.new_nesting())

@@ -15,6 +15,7 @@ from autonvtx.agent.profilers.control import ProfilerControl
 from autonvtx.agent.profilers.cuda_use import CudaUse
 from autonvtx.agent.session.probe_maker import ProbeMaker
 from autonvtx.agent.session.tools import make_tool, tool_name
+from autonvtx.agent.sinks.gc_ranges import GcRanges
 from autonvtx.agent.steps.arming import Arming
 from autonvtx.agent.steps.attempts import Attempts, earlier_launches
 from autonvtx.agent.steps.counter import StepCounter
@@ -56,6 +57,9 @@ class Session:
         self.counter: StepCounter = StepCounter(journal, priority)
         self.arming = Arming(self.counter, gate, plan.rules)
         gate.reset(ProbeMaker(plan, self.sinks, self.counter, self.arming, journal))
+        self._gc_ranges = GcRanges(self.sinks, identity, journal)
+        if any(rule.selector.pack for rule in plan.rules):  # They go with the built-in ranges.
+            gate.on_change += (self._gc_ranges.gate_changes,)
 
         self.selection = Selection(identity, gate, drives_gate=not self.has_windows)
         followed = parent._follower.parent_for_child() if parent else None
@@ -112,6 +116,7 @@ class Session:
         self.control.retire()
 
     def close(self) -> None:
+        self._gc_ranges.close()
         self.counter.abandon()
         self.counter.retire()
         self.control.is_final = not threading.main_thread().is_alive()
@@ -126,6 +131,7 @@ class Session:
     def abandon(self) -> None:
         """In a forked child: calls under way still hold parts of this, the parent's session."""
         self.counter.retire()
+        self._gc_ranges.close()
         self.journal.close()
         for sink in self.sinks:
             sink.abandon()

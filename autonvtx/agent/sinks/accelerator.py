@@ -23,6 +23,7 @@ class _Range:
 class _Stacks(threading.local):
     def __init__(self) -> None:
         self.by_domain: dict[str | None, list[_Range]] = defaultdict(list)
+        self.tidying = False  # The stacks are ahead of the accelerator's.
 
 
 class AcceleratorSink(MessageSink):
@@ -39,7 +40,7 @@ class AcceleratorSink(MessageSink):
         self._has_domains = self._broken = False
 
     def begin(self, label: Label) -> _Range | None:
-        if self._broken:
+        if self._broken or self._stacks.tidying:  # A collection may interrupt `_tidy`.
             return None
         try:
             if self._accelerator is None and not self._connect():
@@ -77,7 +78,7 @@ class AcceleratorSink(MessageSink):
         return self._stacks.by_domain[label.domain if self._has_domains else None]
 
     def _tidy(self, stack: list[_Range]) -> None:
-        interrupted = []
+        interrupted, self._stacks.tidying = [], True
         while any(each.ended for each in stack):
             top = stack.pop()
             if self._has_domains:
@@ -88,6 +89,7 @@ class AcceleratorSink(MessageSink):
                 interrupted.append(top)
         for each in reversed(interrupted):
             self._push(each)
+        self._stacks.tidying = False
 
     def _push(self, begun: _Range) -> None:
         label = begun.label

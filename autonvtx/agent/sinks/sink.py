@@ -34,6 +34,8 @@ Prepare = Callable[[Label], BeginEnd]
 class Sink(ABC):
     """Made as the agent loads, so a sink imports its library only once it is used."""
 
+    can_drop = False  # whether a range that is begun and never ended leaves no trace
+
     @abstractmethod
     def prepare(self, label: Label) -> BeginEnd:
         """Does the slow work once, and gives the two functions that emit this label's ranges."""

@@ -12,6 +12,8 @@ from autonvtx.agent.steps.counter import Reading, StepCounter
 from autonvtx.plan import Rule
 
 _PHASES_THAT_BEGIN_A_STEP = ("data", "forward")
+# The packs' data ranges that set-up has too.
+_ALSO_IN_SET_UP = ("data.start", "data.stop", "tokenize")
 
 
 class Arming:
@@ -34,4 +36,7 @@ class Arming:
         if index >= len(self._rules):  # a step mark
             return False
         rule = self._rules[index]
-        return not rule.selector.pack or rule.category in _PHASES_THAT_BEGIN_A_STEP
+        is_training = (
+            rule.category in _PHASES_THAT_BEGIN_A_STEP and rule.name not in _ALSO_IN_SET_UP
+        )
+        return not rule.selector.pack or is_training

@@ -28,6 +28,8 @@ _REMEMBERED_STEP_BOUNDARIES = 1024
 class Recorder(Sink):
     """Writes one record as each range ends. A range's token is its start time."""
 
+    can_drop = True
+
     def __init__(self, journal: Journal, is_backup: bool = False) -> None:
         """A backup's limit is no loss by itself: the account tells if those ranges were needed."""
         self._journal, self._is_backup = journal, is_backup
@@ -42,6 +44,7 @@ class Recorder(Sink):
         self._size = 0
         self._stopped = False
         self._following = self._writing = False
+        self._unplaced: deque[bytes] = deque()  # one record, and collections that interrupt it
         # The start time and number of recent steps, and of the gaps between them, for `_step_at`.
         self._boundaries: deque[tuple[int, int]] = deque(maxlen=_REMEMBERED_STEP_BOUNDARIES)
         self._step_labels: dict[bool, int] = {}
@@ -52,10 +55,11 @@ class Recorder(Sink):
 
     def _new_label(self, label: Label) -> BeginEnd:
         label_id, cursor, pack = self._register(label), self._cursor, RECORDS[label.payload].pack
+        is_gc = label.category == "gc"
 
         def end(start: int, *payload: float) -> None:
             now, step = monotonic_ns(), self._step_at(start)
-            self._write(pack(start, now, *payload, step, cursor.thread_id(), label_id))
+            self._write(pack(start, now, *payload, step, cursor.thread_id(), label_id), is_gc)
 
         if label.payload:
             return lambda payload: (monotonic_ns(), payload), lambda token: end(*token)
@@ -110,16 +114,20 @@ class Recorder(Sink):
         self._journal.event("label", **fields)
         return label_id
 
-    def _write(self, record: bytes) -> None:
+    def _write(self, record: bytes, is_gc: bool = False) -> None:
         if self._cursor.put(record) or self._stopped:
             return
         with self._lock:
             if self._writing:  # A rule on os.stat, say, has timed one of our own calls.
+                if is_gc:
+                    self._unplaced.append(record)
                 return
             self._writing = True
             try:
-                while not self._stopped and not self._place(record):
-                    pass
+                self._unplaced.append(record)
+                while self._unplaced and not self._stopped:
+                    if self._place(self._unplaced[0]):
+                        self._unplaced.popleft()
             except OSError as error:
                 self._stopped = True
                 self._journal.give_up(error)

@@ -1,0 +1,4 @@
+domain: peft
+rules:
+  - target: peft.peft_model:PeftModel.save_pretrained
+    category: checkpoint
