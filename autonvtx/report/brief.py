@@ -8,6 +8,7 @@ from autonvtx.common.errors import UsageError
 from autonvtx.common.messages import printable
 from autonvtx.report import overview
 from autonvtx.report.breakdown import CALLS, HOST, OWN
+from autonvtx.report.findings import finding_lines, findings_of
 from autonvtx.report.model import Recording
 from autonvtx.report.readers import recorder
 from autonvtx.report.readers.record_file import has_record
@@ -21,7 +22,7 @@ _MOST_ROLES, _MOST_RANGES = 3, 5
 
 
 def phase_table(folder: Path) -> list[str]:
-    """Host time by phase. Empty if the recorder has nothing in this run folder."""
+    """Host time by phase, and the top finding. Empty if the recorder has nothing here."""
     try:
         run = read_run(folder)
         logs = recorder.recorded_logs(run)
@@ -40,7 +41,17 @@ def phase_table(folder: Path) -> list[str]:
         lines += _ranges(summary)
     if any(has_record(log, limit) for log in logs):
         lines.append(f"these figures cover each process's first {limit:,} ranges")
+    else:  # A share of the beginning is no share of the run.
+        lines += _top_finding(summary)
     return [printable(line) for line in lines]
+
+
+def _top_finding(summary: Summary) -> list[str]:
+    findings = findings_of(summary)
+    if not findings or findings[0].may_be_gpu_wait:
+        return []
+    rest = f" of {len(findings)} in the report" if len(findings) > 1 else ""
+    return [f"top finding{rest}:", *finding_lines(findings[0], "  ")]
 
 
 def _phases(group: Group) -> list[str]:

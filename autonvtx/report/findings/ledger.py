@@ -19,6 +19,7 @@ from autonvtx.report.findings.evidence import (
     Comparable,
     doubt_of,
     total,
+    usually,
     who,
 )
 from autonvtx.report.model import Array
@@ -71,7 +72,7 @@ class Ledger:
         score = -self._head_start()
         for part, time in self.time.items():
             weight = 1 - doubt_of(part) / len(WAITING_PLACES)
-            score += weight * (time - np.median(time, axis=1, keepdims=True))
+            score += weight * (time - usually(time, axis=1)[:, None])
         rows: Array = score.argmax(axis=0)
         return rows
 
@@ -85,8 +86,8 @@ class Ledger:
             return {part: time[0] for part, time in self.time.items()}
         path = {}
         for part, time in self.time.items():
-            medians = np.median(time, axis=1)
-            apart = (medians - medians.min())[self.slowest]
+            usual = usually(time, axis=1)
+            apart = (usual - usual.min())[self.slowest]
             path[part] = (time[self.slowest, np.arange(time.shape[1])] - apart).clip(0)
         return path
 
@@ -121,7 +122,7 @@ class Ledger:
         time = self.time[part]
         if len(time) == 1:
             return np.zeros(1, int)
-        extra = time[:, steps].mean(axis=1) - np.percentile(time, 25, axis=1)
+        extra = time[:, steps].mean(axis=1) - usually(time, axis=1)
         return np.flatnonzero(extra >= min(extra.max(), 0.5 * extra.max()))
 
     def on(self, rows: Array) -> str:

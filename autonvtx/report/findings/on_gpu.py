@@ -75,13 +75,13 @@ def _on_every_rank(part: Array, whole: Array, least_share: float) -> tuple[float
     return time, f"{duration(time)} of a {duration(step)} step ({percent(time, step)})"
 
 
-def is_as_long_on_gpu(ledger: Ledger, steps: Array, lost: float) -> bool:
-    """False if in these steps the host only let the GPU catch up, as when it prints a loss."""
+def less_catching_up(ledger: Ledger, steps: Array, lost: float) -> float:
+    """The host time lost in these steps, less any wait for queued work, as on printing a loss."""
     group = ledger.group
     if not group.has_gpu:
-        return True
+        return lost
     time = (group.by_step(BUSY) + group.by_step(IDLE)).sum(axis=1)[ledger.cells.columns]
     these, others = (each[~np.isnan(each)] for each in (time[steps], np.delete(time, steps)))
     if not len(these) or not len(others):
-        return True
-    return bool(np.median(these) - np.median(others) >= 0.5 * lost / len(steps))
+        return lost
+    return min(lost, float(np.median(these) - np.median(others)) * len(steps))

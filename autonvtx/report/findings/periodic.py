@@ -21,8 +21,8 @@ from autonvtx.report.findings.evidence import (
     total,
 )
 from autonvtx.report.findings.ledger import LEAST_SLOW_STEPS_SHARE, Ledger
-from autonvtx.report.findings.on_gpu import is_as_long_on_gpu
-from autonvtx.report.findings.rhythm import Rhythm, over_usual, rhythms, without_outliers
+from autonvtx.report.findings.on_gpu import less_catching_up
+from autonvtx.report.findings.rhythm import Rhythm, rhythms, without_outliers
 from autonvtx.report.findings.where import locate
 from autonvtx.report.model import Array
 from autonvtx.report.wording import duration, ordinal
@@ -47,22 +47,20 @@ def periodic(ledger: Ledger) -> Iterator[Finding]:
         extra = {part: each.extra for part, each in parts.items()}
         # Small parts of the same work, such as the batches that an evaluation loads.
         for part in sorted(ledger.path.keys() - has_rhythm):
-            extra[part] = without_outliers(over_usual(ledger.path[part])[rhythm.steps])
+            time = ledger.path[part]
+            usual = np.median(np.delete(time, rhythm.steps))
+            if np.median(time[rhythm.steps]) - usual >= 0.03 * np.median(rhythm.extra):
+                extra[part] = without_outliers((time[rhythm.steps] - usual).clip(0))
         sums = dict(sorted(((p, total(e)) for p, e in extra.items()), key=lambda item: -item[1]))
-        main, lost = next(iter(sums)), sum(sums.values())
-        if main == "data" and waits_for_data(ledger):
+        if next(iter(sums)) == "data" and waits_for_data(ledger):
             continue
+        lost = less_catching_up(ledger, rhythm.steps, sum(sums.values()))
         stands_out = lost >= least_delay * len(rhythm.steps) and not _is_planned(sums)
-        is_reported = (
-            (stands_out or ledger.matters(lost, LEAST_SHARE))
-            and not _is_training(sums, rhythm.period)
-            and is_as_long_on_gpu(ledger, rhythm.steps, lost)
-        )
-        if is_reported:
-            yield _finding(ledger, rhythm, sums)
+        is_large = stands_out or ledger.matters(lost, LEAST_SHARE)
+        if is_large and not _is_training(sums, rhythm.period):
+            yield _finding(ledger, rhythm, sums, lost)
         for part, time in extra.items():
-            if sums[part] >= 0.02 * lost:
-                ledger.explain(part, rhythm.steps, time)
+            ledger.explain(part, rhythm.steps, time)
 
 
 def _is_planned(sums: dict[str, float]) -> bool:
@@ -77,10 +75,10 @@ def _is_training(sums: dict[str, float], period: int) -> bool:
     return trains or alternates or sums.get("rollout", 0) + sums.get("reward", 0) > 0.1 * lost
 
 
-def _finding(ledger: Ledger, rhythm: Rhythm, sums: dict[str, float]) -> Finding:
+def _finding(ledger: Ledger, rhythm: Rhythm, sums: dict[str, float], lost: float) -> Finding:
     group, steps = ledger.group, rhythm.steps
     numbers: Array = ledger.numbers[steps[:MOST_STEPS_LISTED]]
-    lost, (main, *rest) = sum(sums.values()), sums
+    main, *rest = sums
     rows = ledger.slow_rows(main, steps)
     spot = locate(ledger, main, rows, steps)
     text = (
@@ -90,7 +88,7 @@ def _finding(ledger: Ledger, rhythm: Rhythm, sums: dict[str, float]) -> Finding:
         f"{ledger.on(rows)}"
     )
     for part in rest:
-        if sums[part] >= 0.1 * lost:
+        if sums[part] >= 0.1 * sum(sums.values()):
             text += f", and {duration(sums[part] / len(steps))} more {place(part)}"
     return Finding(
         *("periodic", text, group.role, phase_of(main), lost / len(steps)),

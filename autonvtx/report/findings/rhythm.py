@@ -25,12 +25,6 @@ class Rhythm(NamedTuple):
     extra: Array  # in each of them
 
 
-def over_usual(time: Array) -> Array:
-    """Not over the median, which is a spike if every second step has one."""
-    extra: Array = time - np.float32(np.percentile(time, 40, method="lower"))
-    return extra.clip(0)
-
-
 def without_outliers(extra: Array) -> Array:
     capped: Array = np.minimum(extra, 3 * np.median(extra))
     return capped
@@ -38,20 +32,27 @@ def without_outliers(extra: Array) -> Array:
 
 def rhythms(time: Array, numbers: Array, least_spike: float, least: float) -> Iterator[Rhythm]:
     """Tallest first. `numbers` are the steps' own, and `least` is for all spikes together."""
-    extra, is_open = over_usual(time), np.ones(len(time), bool)
+    # Not over the median, which is a spike if every second step has one.
+    extra = (time - np.float32(np.percentile(time, 40, method="lower"))).clip(0)
+    is_open = np.ones(len(time), bool)
     for _ in range(_MOST_RHYTHMS if len(time) >= 2 * FEWEST_SPIKES else 0):
         if total(extra[extra >= least_spike]) < least:
             return
         tallest = nth_largest(extra, FEWEST_SPIKES)
         levels = (tallest / 2**halvings for halvings in range(1, _MOST_LEVELS + 1))
         spikes = (np.flatnonzero(extra >= level) for level in levels if 2 * level >= least_spike)
-        found = (
-            _exact(each, numbers, is_open, extra) or _loose(each, numbers, extra) for each in spikes
-        )
+        found = (_rhythm(each, numbers, is_open, extra) for each in spikes)
         if not (rhythm := next(filter(None, found), None)):
             return
         yield rhythm
         extra[rhythm.steps], is_open[rhythm.steps] = 0, False
+
+
+def _rhythm(spikes: Array, numbers: Array, is_open: Array, extra: Array) -> Rhythm | None:
+    exact = _exact(spikes, numbers, is_open, extra)
+    if exact and len(exact.steps) >= 0.85 * len(spikes):
+        return exact
+    return _loose(spikes, numbers, extra) or exact
 
 
 def _exact(spikes: Array, numbers: Array, is_open: Array, extra: Array) -> Rhythm | None:

@@ -68,10 +68,14 @@ def slowdown(ledger: Ledger) -> Iterator[Finding]:
         return
 
     group, numbers = ledger.group, ledger.numbers
+    since, until = first, end
+    if is_level:  # The part that grew shows the edges without the noise of the others.
+        halfway = float((usual[part] + growth[part] / 2)[rows].mean())
+        since, until = _over(ledger.time[part][rows].mean(axis=0), halfway) or stretch
     spot = locate(ledger, part, rows, np.arange(first, end), before)
     text = (
         f"steps{of_role(group)} {'slowed down' if is_level else 'keep slowing down'} from step "
-        f"{numbers[first]}{f' to step {numbers[end - 1]}' if end < count else ' on'}, from "
+        f"{numbers[since]}{f' to step {numbers[until - 1]}' if until < count else ' on'}, from "
         f"{duration(early)} to {duration(late)} of host time: "
         f"{'in every phase, most of all ' if is_even else ''}"
         f"{duration(growth[part][rows].mean())} more {place(part)}{spot.words}{ledger.on(rows)}"
@@ -83,7 +87,7 @@ def slowdown(ledger: Ledger) -> Iterator[Finding]:
     yield Finding(
         *("slowdown", text, group.role, phase_of(part), lost / (end - first)),
         ranks=ranks_of(group, ledger.cells.rows[rows]),
-        steps=(int(numbers[first]),),
+        steps=(int(numbers[since]),),
         where=spot.where,
         remedy=remedies.with_hint(remedy, part, spot.has_line),
         total_ns=lost,
@@ -92,22 +96,30 @@ def slowdown(ledger: Ledger) -> Iterator[Finding]:
 
 def _slow_stretch(time: Array) -> tuple[int, int] | None:
     """The first of the steps that are nearly all slower than the run's beginning, and their end."""
-    beginning = np.median(time[: max(FEWEST_BEFORE, len(time) // _BLOCKS)])
-    for growth in (LEAST_GROWTH / 2, LEAST_GROWTH, 2 * LEAST_GROWTH):
-        is_slow = time > (1 + growth) * beginning
-        # The stretch with the greatest sum, where a step that is not slow weighs twice.
-        sums = np.append(0, np.cumsum(np.where(is_slow, np.int8(1), np.int8(-2)), dtype=np.int32))
-        end = int((sums - np.minimum.accumulate(sums)).argmax())
-        first = end - int(sums[: end + 1][::-1].argmin())
-        end = len(time) if len(time) - end < FEWEST_BEFORE else end
-        if (
-            first >= 3
-            and end - first >= (FEWEST_SLOW if end == len(time) else FEWEST_IF_IT_ENDS)
-            and is_slow[first:end].mean() >= _LEAST_SLOW_FRACTION
-            and is_slow[:first].mean() <= 0.4
-        ):
-            return first, end
-    return None
+    beginning = float(np.median(time[: max(FEWEST_BEFORE, len(time) // _BLOCKS)]))
+    levels = (beginning * (1 + times * LEAST_GROWTH) for times in (0.5, 1, 2))
+    if not (stretch := next(filter(None, (_over(time, level) for level in levels)), None)):
+        return None
+    # Noise blurs the edges of a jump least if the line is drawn halfway up.
+    first = stretch[0]
+    jump = np.median(time[first : first + FEWEST_SLOW])
+    return _over(time, float(np.median(time[:first]) + jump) / 2) or stretch
+
+
+def _over(time: Array, level: float) -> tuple[int, int] | None:
+    is_slow = time > level
+    # The stretch with the greatest sum, where a step that is not slow weighs twice.
+    sums = np.append(0, np.cumsum(np.where(is_slow, np.int8(1), np.int8(-2)), dtype=np.int32))
+    end = int((sums - np.minimum.accumulate(sums)).argmax())
+    first = end - int(sums[: end + 1][::-1].argmin())
+    end = len(time) if len(time) - end < FEWEST_BEFORE else end
+    is_clear = (
+        first >= 3
+        and end - first >= (FEWEST_SLOW if end == len(time) else FEWEST_IF_IT_ENDS)
+        and is_slow[first:end].mean() >= _LEAST_SLOW_FRACTION
+        and is_slow[:first].mean() <= 0.4
+    )
+    return (first, end) if is_clear else None
 
 
 def _ceiling(time: Array) -> Array:

@@ -18,6 +18,7 @@ from autonvtx.report.whole_run import whole_run
 from autonvtx.report.wording import counted, duration, percent, shortened, table
 
 _MOST_RANKS, _MOST_PHASES, _MOST_RANGES, _MOST_GPU_RANGES, _MOST_ROLES = 4, 12, 8, 4, 6
+_MOST_FINDINGS = 6
 
 
 def write(recording: Recording, out: TextIO) -> None:
@@ -111,7 +112,8 @@ def _range_row(name: str, totals: Array, own: int, total: int) -> list[str]:
 def _findings(findings: list[Finding]) -> list[str]:
     lines = [
         line
-        for number, finding in enumerate(findings, 1)
+        for number, finding in enumerate(findings[:_MOST_FINDINGS], 1)
         for line in finding_lines(finding, f"  {number}. ")
     ]
+    lines += _more(len(findings) - _MOST_FINDINGS, "more finding")
     return ["Findings, by the time at stake", *lines] if lines else []
