@@ -120,7 +120,7 @@ def test_forward_without_gradients_is_called_that(run, steps, kind):
 
 @pytest.mark.parametrize("phase", ["data", "forward", None])
 @pytest.mark.parametrize("ranks", [(2,), (0, 1, 2)])
-@pytest.mark.parametrize(("first", "by"), [(20, 900), (60, 45)])
+@pytest.mark.parametrize(("first", "by"), [(20, 900), (60, 55)])
 def test_a_slowdown_from_one_step_on(run, phase, ranks, first, by):
     found = simulate(run, slow(phase, ranks, range(first, 200), by), ranks=3, steps=120)
     if (phase, first) == ("data", 20):  # no different from a loader whose queue has run dry

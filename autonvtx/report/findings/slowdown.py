@@ -47,8 +47,8 @@ def slowdown(ledger: Ledger) -> Iterator[Finding]:
     deviation = float(np.median(abs(np.diff(time))))
     if min(middle, late) - early < max(LEAST_GROWTH * early, LEAST_DEVIATIONS * deviation):
         return
-    room = _ceiling(time[first:end]) - early
-    lost = total(np.minimum(time[first:end] - early, room).clip(0))
+    trend, room = _trend(time[first:end] - early)
+    lost = total(trend)
     if lost < max(2 * LEAST_TOTAL, LEAST_SHARE * ledger.run):
         return
 
@@ -122,13 +122,14 @@ def _over(time: Array, level: float) -> tuple[int, int] | None:
     return (first, end) if is_clear else None
 
 
-def _ceiling(time: Array) -> Array:
-    """For each step, a level that the trend stays under and that a spike does not."""
+def _trend(time: Array) -> tuple[Array, Array]:
+    """For each step, the median around it, and a level that only noise and spikes exceed."""
     blocks = np.array_split(time, min(_BLOCKS, len(time) // FEWEST_BEFORE))
     levels = np.array([np.median(block) for block in blocks])
     beside = np.concatenate([levels[:1], levels, [2 * levels[-1] - levels[-2]]])
     highest = np.maximum.reduce([beside[:-2], levels, beside[2:]])
-    return np.repeat(highest, [len(block) for block in blocks])
+    lengths = [len(block) for block in blocks]
+    return np.repeat(levels, lengths), np.repeat(highest, lengths)
 
 
 def _cause(growth: dict[str, Array]) -> tuple[str, Array]:
