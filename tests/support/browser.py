@@ -1,13 +1,12 @@
 """Headless Chromium, and in it Perfetto's own trace processor."""
 
 import functools
-import html
 import http.server
 import importlib.util
+import itertools
 import json
 import os
 import queue
-import re
 import shutil
 import threading
 from pathlib import Path
@@ -46,17 +45,117 @@ def _chromium(job):
     ]
 
 
-def evaluate(job, page, script):
-    """What the body of a JavaScript function returns once the page has loaded."""
-    probe = job.folder / "probe.html"
-    probe.write_text(
-        f"{page}<script>document.documentElement.textContent = "
-        f"'RESULT ' + JSON.stringify((() => {{ {script} }})());</script>"
-    )
-    dom = job.execute(
-        *_chromium(job), "--window-size=1200,900", "--dump-dom", probe.as_uri()
-    ).stdout
-    return json.loads(html.unescape(re.search(r">RESULT (.*)</html>", dom)[1]))
+class Browser:
+    """One tab, driven as a user would through the DevTools protocol, over a pipe."""
+
+    def __init__(self, job, width=1200, height=800):
+        self._folder, self._ids, self._events, self._session = job.folder, itertools.count(1), [], {}
+        # Chromium reads commands from descriptor 3 and answers on 4.
+        pipe = ["bash", "-c", 'exec "$@" 3<&0 4>&1 </dev/null &>/dev/null', "-"]
+        self._process = job.start(*pipe, *_chromium(job), "--remote-debugging-pipe", text=False)
+        self._messages = self._read()
+        tab = self.call("Target.createTarget", url="about:blank")
+        self._session = self.call("Target.attachToTarget", flatten=True, **tab)
+        for domain in ("Page", "Network", "Runtime", "Log"):
+            self.call(f"{domain}.enable")
+        self.resize(width, height)
+
+    def _read(self):
+        pending = b""
+        while chunk := self._process.stdout.read1():
+            *whole, pending = (pending + chunk).split(b"\0")
+            yield from map(json.loads, whole)
+        raise EOFError("Chromium has ended")
+
+    def _until(self, wanted):
+        for message in self._messages:
+            if "method" in message:
+                self._events.append(message)
+            if wanted(message):
+                return message
+
+    def call(self, method, **params):
+        request = {"id": next(self._ids), "method": method, "params": params, **self._session}
+        self._process.stdin.write(json.dumps(request).encode() + b"\0")
+        self._process.stdin.flush()
+        reply = self._until(lambda message: message.get("id") == request["id"])
+        assert "error" not in reply, reply
+        return reply["result"]
+
+    def resize(self, width, height):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        self.call("Emulation.setDeviceMetricsOverride", **size)
+
+    def open(self, page):
+        """Loads the report from a file, and waits for its charts."""
+        path = self._folder / f"page-{next(self._ids)}.html"
+        path.write_text(page)
+        self._url, self._events = path.as_uri(), []
+        self.call("Page.navigate", url=self._url)
+        if not self._sent("Page.loadEventFired"):
+            self._until(lambda message: message.get("method") == "Page.loadEventFired")
+        self.evaluate("await window.drawn")
+
+    def _sent(self, method):
+        return [event["params"] for event in self._events if event["method"] == method]
+
+    def requests(self):
+        """What the page has asked for from outside itself."""
+        urls = [each["request"]["url"] for each in self._sent("Network.requestWillBeSent")]
+        return [url for url in urls if url != self._url and not url.startswith("data:")]
+
+    def errors(self):
+        """Exceptions, and whatever the page's content security policy refused."""
+        entries = [each["entry"] for each in self._sent("Log.entryAdded")]
+        refused = [entry for entry in entries if entry["level"] == "error"]
+        return refused + self._sent("Runtime.exceptionThrown")
+
+    def evaluate(self, script):
+        """What the body of an async JavaScript function returns. `all(selector)` is a list."""
+        expression = f"(async (all) => {{ {script} }})((s) => [...document.querySelectorAll(s)])"
+        reply = self.call(
+            "Runtime.evaluate", expression=expression, awaitPromise=True, returnByValue=True
+        )
+        assert "exceptionDetails" not in reply, reply
+        return reply["result"].get("value")
+
+    def texts(self, selector):
+        return self.evaluate(f"return all({json.dumps(selector)}).map((e) => e.textContent)")
+
+    def boxes(self, selector):
+        """Where the elements are in the window: `x`, `y`, `width`, `height`, `top` and so on."""
+        return self.evaluate(
+            f"return all({json.dumps(selector)}).map((e) => e.getBoundingClientRect().toJSON())"
+        )
+
+    def point_at(self, selector, index=0, across=0.5, down=0.5):
+        """Moves the mouse onto an element, and returns where that is."""
+        self.evaluate(f"all({json.dumps(selector)})[{index}].scrollIntoView({{block: 'center'}})")
+        box = self.boxes(selector)[index]
+        at = {"x": box["x"] + across * box["width"], "y": box["y"] + down * box["height"]}
+        self.call("Input.dispatchMouseEvent", type="mouseMoved", **at)
+        return at
+
+    def tooltip(self, *element, **place):
+        """The lines that show when the mouse rests on an element."""
+        self.evaluate("all('.hovertext').forEach((each) => each.remove())")
+        self.call("Input.dispatchMouseEvent", type="mouseMoved", x=0, y=0)
+        self.point_at(*element, **place)
+        self.wait_for("all('.hovertext').length")
+        return self.texts(".hovertext .line") or self.texts(".hovertext text")
+
+    def drag(self, start, end):
+        """Presses the button at one place and lets go at another, or for a click at the same."""
+        moves = [("mouseMoved", end)] * (start != end)
+        for kind, at in (("mousePressed", start), *moves, ("mouseReleased", end)):
+            self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **at)
+
+    def wait_for(self, condition):
+        self.evaluate(f"""
+            for (let tries = 0; !({condition}); tries++) {{
+              if (tries > 1000) throw new Error("waited in vain");
+              await new Promise((resume) => setTimeout(resume, 20));
+            }}""")
 
 
 def query_perfetto(job, trace, *queries):

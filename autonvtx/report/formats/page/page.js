@@ -1,37 +1,19 @@
-"use strict";
+// Unpacks the library and the data, has charts.js draw, and sorts the table of ranges.
 
-function duration(nanoseconds) {
-  const units = [[1e9, "s"], [1e6, "ms"], [1e3, "us"]];
-  const [scale, unit] = units.find(([size]) => nanoseconds >= size) ?? [1, "ns"];
-  return `${Number((nanoseconds / scale).toPrecision(3))} ${unit}`;
+function unpack(script) {
+  const bytes = Uint8Array.from(atob(script.textContent), (char) => char.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
-function add(parent, tag, properties = {}) {
-  return parent.appendChild(Object.assign(document.createElement(tag), properties));
-}
-
-function setUpHeatMap(root) {
-  const { ranks, steps, layers, shown } = JSON.parse(root.querySelector("script").textContent);
-  const [select, cells] = [root.querySelector("select"), root.querySelector(".cells")];
-  root.style.setProperty("--row", ranks.length > 16 ? "13px" : "22px");
-  for (const rank of ranks) add(root.querySelector(".ranks"), "div", { textContent: rank, title: rank });
-  for (const { name } of layers) add(select, "option", { textContent: name, selected: name === shown });
-
-  function draw() {
-    const { times, top } = layers[select.selectedIndex];
-    root.querySelector(".top").textContent = duration(top);
-    cells.replaceChildren();
-    times.forEach((row, rank) => {
-      const line = add(cells, "div");
-      row.forEach((time, step) => {
-        const title = `${ranks[rank]}, ${steps[step]}: ${time < 0 ? "not recorded" : duration(time)}`;
-        const cell = add(line, "b", { title, className: time < 0 ? "absent" : "" });
-        cell.style.setProperty("--heat", `${Math.min(100, (100 * time) / (top || 1))}%`);
-      });
-    });
+async function drawAll() {
+  const library = document.createElement("script");
+  library.textContent = await unpack(document.getElementById("library"));
+  document.head.append(library);
+  const drawers = { ".timeline": drawTimeline, ".steps": drawSteps };
+  for (const root of document.querySelectorAll(Object.keys(drawers).join())) {
+    const [, draw] = Object.entries(drawers).find(([selector]) => root.matches(selector));
+    await draw(root, JSON.parse(await unpack(root.querySelector("script"))));
   }
-  select.addEventListener("change", draw);
-  draw();
 }
 
 function sortBy(header) {
@@ -48,7 +30,12 @@ function sortBy(header) {
   header.setAttribute("aria-sort", descending ? "descending" : "ascending");
 }
 
-document.querySelectorAll(".heat").forEach(setUpHeatMap);
 for (const header of document.querySelectorAll("#ranges th")) {
   header.addEventListener("click", () => sortBy(header));
 }
+window.drawn = drawAll();
+window.drawn.catch((error) => {
+  const warning = document.getElementById("findings").appendChild(document.createElement("p"));
+  warning.className = "finding warning";
+  warning.textContent = `The charts could not be drawn: ${error}`;
+});

@@ -1,0 +1,193 @@
+// Draws with plotly.js. Times arrive as nanoseconds.
+
+const LANE = 20, LEFT = 116, NO_PHASE = "#c5ccd4", STEP = "#4a5561";
+
+const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
+const largest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
+const shortened = (text, most) =>
+  text.length > most ? `${text.slice(0, most / 2 - 1)}\u2026${text.slice(-most / 2)}` : text;
+
+// Plotly reads tags and entities in every label and tooltip, and "%{...}" in some. Users' text
+// goes through here, and never into a template.
+const plain = (text) => text.replace(/[&<>]/g, (char) => ({ "&": "&amp;", "<": "&lt;", ">": "&gt;" })[char]);
+const tip = (...lines) => lines.filter(Boolean).map(plain).join("<br>");
+
+function unitFor(nanoseconds) {
+  const units = [[1e9, "s"], [1e6, "ms"], [1e3, "us"]];
+  return units.find(([size]) => Math.abs(nanoseconds) >= 0.9995 * size) ?? [1, "ns"];
+}
+
+function duration(nanoseconds) {
+  const [scale, unit] = unitFor(nanoseconds);
+  return nanoseconds ? `${Number((nanoseconds / scale).toPrecision(3))} ${unit}` : "0";
+}
+
+function plot(root, traces, { xaxis, yaxis, margin, ...layout }) {
+  const axis = { gridcolor: style("--line"), zeroline: false, showgrid: false, ticks: "" };
+  return Plotly.react(
+    root.querySelector(".chart"),
+    traces.map((trace) => ({ hoverinfo: "text", ...trace })),
+    {
+      font: { family: "system-ui, sans-serif", size: 12, color: style("--quiet") },
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      hoverlabel: { align: "left", bgcolor: style("--card"), bordercolor: style("--quiet"), font: { color: style("--ink") } },
+      hovermode: "closest",
+      barmode: "overlay",
+      showlegend: false,
+      margin: { l: LEFT, r: 24, t: 2, b: 22, pad: 3, ...margin },
+      xaxis: { ...axis, ...xaxis },
+      yaxis: { ...axis, fixedrange: true, ...yaxis },
+      ...layout,
+    },
+    { displayModeBar: false, responsive: true, showTips: false, doubleClick: "reset" },
+  );
+}
+
+// One step. Each process has a bar for the step, lanes of ranges, and strips for what is too fine.
+function drawTimeline(root, tracks) {
+  const [from, to] = [-largest(tracks.map((t) => -t.from)), largest(tracks.map((t) => t.to))];
+  const [scale, unit] = unitFor(to - from);
+  const bars = [], slices = [], ticks = [];
+  let top = 0;
+  for (const track of tracks) {
+    const step = `step ${track.step}`;
+    ticks.push([top, `<b>${plain(shortened(track.name, 16))}</b>`]);
+    bars.push({
+      lane: top, start: 0, length: track.to, colour: STEP, text: `${step}, ${duration(track.to)}`,
+      tip: tip(`${track.name}, ${step}`, duration(track.to)),
+    });
+    const { label, lane, start, length, whole } = track.ranges;
+    label.forEach((index, at) => {
+      const { name, detail, colour } = track.labels[index];
+      const cut = whole[at] > length[at] + 1 ? ` in view, of ${duration(whole[at])}` : "";
+      bars.push({
+        lane: top + 1 + lane[at], start: start[at], length: length[at], colour: colour ?? NO_PHASE,
+        text: plain(shortened(name, 40)),
+        tip: tip(name, detail, `${duration(length[at])}${cut}, from ${duration(start[at])}`),
+      });
+    });
+    if (new Set(track.lanes).size > 1) {
+      track.lanes.forEach((thread, at) => {
+        if (thread !== track.lanes[at - 1]) ticks.push([top + 1 + at, `thread ${thread}`]);
+      });
+    }
+    top += 1 + track.lanes.length;
+    for (const { name, shares } of track.strips) {
+      const length = (track.to - track.from) / shares.length;
+      ticks.push([top, name]);
+      shares.forEach((share, at) => {
+        const text = `${name}: ${Math.round(100 * share)}% of these ${duration(length)}`;
+        const colour = `rgba(120, 132, 145, ${share})`;
+        slices.push({ lane: top, start: track.from + at * length, length, colour, text: "", tip: text });
+      });
+      top += 1;
+    }
+    top += 0.4;
+  }
+  // An outline parts neighbours, but would hide a range that is no wider than it.
+  const trace = (items, outlined) => ({
+    type: "bar", orientation: "h", width: 0.92,
+    y: items.map((item) => item.lane),
+    base: items.map((item) => item.start / scale),
+    x: items.map((item) => item.length / scale),
+    text: items.map((item) => item.text),
+    hovertext: items.map((item) => item.tip),
+    textposition: "inside", insidetextanchor: "middle", textangle: 0, textfont: { size: 11 },
+    marker: {
+      color: items.map((item) => item.colour),
+      line: { color: style("--card"), width: items.map((item) => (outlined && item.length > (to - from) / 300 ? 0.6 : 0)) },
+    },
+  });
+  return plot(root, [trace(bars, true), trace(slices, false)], {
+    height: LANE * (top - 0.4) + 24,
+    uniformtext: { mode: "hide", minsize: 10 },
+    xaxis: { range: [from / scale, to / scale], ticksuffix: ` ${unit}`, showgrid: true },
+    yaxis: { range: [top - 0.9, -0.5], tickvals: ticks.map(([at]) => at), ticktext: ticks.map(([, text]) => text) },
+  });
+}
+
+function stepAxis(columns) {
+  const most = largest(columns.map((column) => column.tick.length)) > 4 ? 8 : 12;
+  const every = [1, 2, 5, 10, 20, 25, 50].find((gap) => columns.length <= gap * most);
+  const ticks = [...columns.keys()].filter((at) => at % every === 0);
+  return { range: [-0.5, columns.length - 0.5], tickvals: ticks, ticktext: ticks.map((at) => columns[at].tick) };
+}
+
+// A long warm-up would flatten every other step, so the scale goes by the counted ones.
+function topOf(values, columns) {
+  return largest(values.filter((_, at) => !columns[at].odd)) || largest(values) || 1;
+}
+
+function drawBars(root, columns, { series, median, slowest }) {
+  const totals = slowest.totals;
+  const top = Math.min(1.25 * topOf(totals, columns), 1.04 * largest(totals)) || 1;
+  const [scale, unit] = unitFor(top);
+  let reached = columns.map(() => 0);
+  const stack = (kind, { steps, times, totals }, heights, opacity) =>
+    series.map(({ name, colour }, index) => {
+      const base = reached;
+      reached = base.map((height, at) => height + heights[index][at] / scale);
+      return {
+        type: "bar", base, width: Math.min(columns.length > 60 ? 1 : 0.86, columns.length / 12),
+        y: heights[index].map((height) => height / scale || null),
+        marker: { color: colour, opacity: columns.map(({ odd }) => (odd ? 0.3 : opacity)) },
+        hovertext: columns.map((column, at) => tip(
+          column.steps > 1 ? `step ${steps[at]}, the ${kind} of ${column.name}` : column.name,
+          `${name}: ${duration(times[index][at])} of ${duration(totals[at])}`,
+        )),
+      };
+    });
+  const traces = stack("median", median, median.times, 1);
+  if (columns.some((column) => column.steps > 1)) {
+    // From there up to the slowest step, shared among the phases that were longer in it.
+    const more = slowest.times.map((row, index) => row.map((time, at) => Math.max(0, time - median.times[index][at])));
+    const fit = totals.map((total, at) => (total - median.totals[at]) / (more.reduce((sum, row) => sum + row[at], 0) || 1));
+    traces.push(...stack("slowest", slowest, more.map((row) => row.map((time, at) => time * fit[at])), 0.55));
+  }
+  const cut = [...columns.keys()].filter((at) => totals[at] > top).slice(0, 8);
+  return plot(root, traces, {
+    height: 220,
+    margin: { t: 20 },
+    xaxis: stepAxis(columns),
+    yaxis: { range: [0, top / scale], ticksuffix: ` ${unit}`, showgrid: true },
+    annotations: cut.map((at) => ({
+      x: at, y: 1, yref: "paper", yanchor: "bottom", showarrow: false, text: `\u25b2 ${duration(totals[at])}`,
+    })),
+  });
+}
+
+function drawHeat(root, columns, { ranks, layers, layer, pick }) {
+  const [layerMenu, pickMenu] = root.querySelectorAll("select");
+  for (const { name } of layers) layerMenu.add(new Option(name, name, false, name === layer));
+  if (!pickMenu.hidden) pickMenu.value = pick;
+
+  function draw() {
+    const times = layers[layerMenu.selectedIndex][pickMenu.value];
+    const top = topOf(columns.map((_, at) => largest(times.map((row) => row[at]))), columns);
+    const heading = ({ name, steps }) => (steps > 1 ? `the ${pickMenu.value} of ${name}` : name);
+    root.querySelector(".top").textContent = duration(top);
+    const cells = {
+      type: "heatmap", z: times, zmin: 0, zmax: top, showscale: false, hoverongaps: false,
+      colorscale: [[0, style("--page")], [1, style("--hot")]],
+      xgap: columns.length > 60 ? 0 : 1, ygap: 1,
+      text: times.map((row, rank) =>
+        row.map((time, at) => tip(`${ranks[rank]}, ${heading(columns[at])}: ${duration(time)}`))),
+    };
+    return plot(root, [cells], {
+      height: ranks.length * (ranks.length > 8 ? 15 : 22) + 24,
+      xaxis: stepAxis(columns),
+      yaxis: {
+        range: [ranks.length - 0.5, -0.5], tickvals: [...ranks.keys()], tickfont: { size: 11 },
+        ticktext: ranks.map((name) => plain(shortened(name, 17))),
+      },
+    });
+  }
+  root.addEventListener("change", draw);
+  return draw();
+}
+
+async function drawSteps(root, { columns, bars, heat }) {
+  for (const figure of root.querySelectorAll(".bars")) await drawBars(figure, columns, bars[figure.dataset.clock]);
+  if (heat) await drawHeat(root.querySelector(".heat"), columns, heat);
+}
