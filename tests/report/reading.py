@@ -1,8 +1,11 @@
 """Runs `autonvtx report` in this process and parses what it writes."""
 
+import base64
 import csv
+import gzip
 import io
 import json
+import re
 from contextlib import redirect_stdout
 
 from autonvtx.commands.main import main
@@ -24,6 +27,13 @@ def document(path):
 
 def rows(path):
     return list(csv.DictReader(io.StringIO(report(path, "csv"))))
+
+
+def unpacked(page):
+    """The HTML page with its data spelled out, and without its library."""
+    page = re.sub(r'<script type="text/plain" id="library">[^<]*', "", page)
+    data = r'(?<=<script type="text/plain">)[^<]*'
+    return re.sub(data, lambda found: gzip.decompress(base64.b64decode(found[0])).decode(), page)
 
 
 def in_ms(times):

@@ -9,7 +9,7 @@ import pytest
 from autonvtx.account.closing import closing_account
 from autonvtx.plan import Plan, Settings, Window
 from tests.report.builders import Export, RunFolder
-from tests.report.reading import command, document, in_ms, report, rows
+from tests.report.reading import command, document, in_ms, report, rows, unpacked
 
 SKEW = 37  # ms between nsys's clock and the recorder's
 
@@ -49,7 +49,7 @@ def test_each_range_is_there_once_and_lost_steps_do_not_lower_gpu_time(folder):
     assert summary["findings"] == []
     assert "nsys's report lacks steps 5-7" in summary["warnings"][0]
     assert "nan" not in report(folder) + command("diff", folder, folder)
-    assert "NaN" not in report(folder, "html")
+    assert "nan" not in unpacked(report(folder, "html")).lower()
 
 
 def test_nsys_warning_of_lost_events_is_a_failure_but_its_routine_one_is_not(folder):

@@ -49,7 +49,8 @@ class Browser:
     """One tab, driven as a user would through the DevTools protocol, over a pipe."""
 
     def __init__(self, job, width=1200, height=800):
-        self._folder, self._ids, self._events, self._session = job.folder, itertools.count(1), [], {}
+        self._folder, self._ids = job.folder, itertools.count(1)
+        self._events, self._session = [], {}
         # Chromium reads commands from descriptor 3 and answers on 4.
         pipe = ["bash", "-c", 'exec "$@" 3<&0 4>&1 </dev/null &>/dev/null', "-"]
         self._process = job.start(*pipe, *_chromium(job), "--remote-debugging-pipe", text=False)
@@ -68,7 +69,8 @@ class Browser:
         raise EOFError("Chromium has ended")
 
     def _until(self, wanted):
-        for message in self._messages:
+        while True:
+            message = next(self._messages)
             if "method" in message:
                 self._events.append(message)
             if wanted(message):
@@ -130,19 +132,24 @@ class Browser:
 
     def point_at(self, selector, index=0, across=0.5, down=0.5):
         """Moves the mouse onto an element, and returns where that is."""
-        self.evaluate(f"all({json.dumps(selector)})[{index}].scrollIntoView({{block: 'center'}})")
+        element = f"all({json.dumps(selector)}).at({index})"
+        self.evaluate(f"{element}.scrollIntoView({{block: 'center'}})")
         box = self.boxes(selector)[index]
         at = {"x": box["x"] + across * box["width"], "y": box["y"] + down * box["height"]}
         self.call("Input.dispatchMouseEvent", type="mouseMoved", **at)
         return at
 
-    def tooltip(self, *element, **place):
-        """The lines that show when the mouse rests on an element."""
-        self.evaluate("all('.hovertext').forEach((each) => each.remove())")
+    def tooltip(self, selector, index=0, **place):
+        """The lines that show when the mouse rests on an element of a chart."""
+        chart = f"all({json.dumps(selector)}).at({index}).closest('.chart')"
         self.call("Input.dispatchMouseEvent", type="mouseMoved", x=0, y=0)
-        self.point_at(*element, **place)
-        self.wait_for("all('.hovertext').length")
-        return self.texts(".hovertext .line") or self.texts(".hovertext text")
+        self.wait_for("!all('.hovertext').length")
+        self.point_at(selector, index, **place)
+        self.wait_for(f"{chart}.querySelector('.hovertext')")
+        return self.evaluate(f"""
+            const text = {chart}.querySelector(".hovertext text");
+            const lines = [...text.querySelectorAll(".line")];
+            return (lines.length ? lines : [text]).map((line) => line.textContent);""")
 
     def drag(self, start, end):
         """Presses the button at one place and lets go at another, or for a click at the same."""

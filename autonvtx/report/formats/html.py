@@ -12,6 +12,7 @@ from autonvtx.report import overview
 from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, OWN, TOTAL
 from autonvtx.report.findings import Finding, findings_of, why_none
 from autonvtx.report.formats.page.colours import colours_of
+from autonvtx.report.formats.page.flame import flame_graph
 from autonvtx.report.formats.page.packing import packed_data, packed_library
 from autonvtx.report.formats.page.ranks import Ranks
 from autonvtx.report.formats.page.step_charts import step_charts
@@ -82,9 +83,10 @@ def _role(group: Group, findings: list[Finding], colours: dict[str, str]) -> dic
         "extent": overview.extent(group),
         "time": overview.step_time(group),
         "left_out": overview.left_out(group),
-        "between": overview.between_steps(group),
+        "notes": [overview.between_steps(group), overview.without_gradients(group)],
         "tables": {clock: _largest(rows) for clock, rows in tables.items() if rows},
         "timelines": timelines(group, ranks, colours),
+        "flame": flame_graph(group.profile, colours) if group.profile else None,
         "charts": step_charts(group, ranks, findings, colours),
     }
 

@@ -6,6 +6,7 @@ const style = (name) => getComputedStyle(document.documentElement).getPropertyVa
 const largest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
 const shortened = (text, most) =>
   text.length > most ? `${text.slice(0, most / 2 - 1)}\u2026${text.slice(-most / 2)}` : text;
+const paler = (colour) => `rgb(${colour.match(/\w\w/g).map((hex) => Math.round(255 - 0.35 * (255 - parseInt(hex, 16))))})`;
 
 // Plotly reads tags and entities in every label and tooltip, and "%{...}" in some. Users' text
 // goes through here, and never into a template.
@@ -104,6 +105,31 @@ function drawTimeline(root, tracks) {
     uniformtext: { mode: "hide", minsize: 10 },
     xaxis: { range: [from / scale, to / scale], ticksuffix: ` ${unit}`, showgrid: true },
     yaxis: { range: [top - 0.9, -0.5], tickvals: ticks.map(([at]) => at), ticktext: ticks.map(([, text]) => text) },
+  });
+}
+
+// Outermost frames on top. A click on a box shows only what is under it.
+function drawFlame(root, boxes) {
+  const rows = Math.min(largest(boxes.map((box) => box.depth)) + 1, 28);
+  const graph = {
+    type: "icicle", branchvalues: "total", maxdepth: rows,
+    tiling: { orientation: "v" }, pathbar: { visible: false }, leaf: { opacity: 1 },
+    ids: boxes.map(({ id }) => `box${id}`),
+    parents: boxes.map(({ parent }) => (parent < 0 ? "" : `box${parent}`)),
+    values: boxes.map(({ ns }) => ns),
+    labels: boxes.map(({ name, short }) => plain(`${shortened(name, 40)} ${short}`.trim())),
+    hovertext: boxes.map(({ name, place, ns }) =>
+      tip(name, place, `${Number(((100 * ns) / boxes[0].ns).toPrecision(2))}% of the sampled time, ${duration(ns)}`)),
+    textinfo: "label", textposition: "middle left", textfont: { size: 11 },
+    marker: {
+      colors: boxes.map(({ colour, own }) => (own ? colour ?? STEP : paler(colour ?? STEP))),
+      line: { color: style("--card"), width: 0.6 },
+    },
+  };
+  return plot(root, [graph], {
+    height: 22 * rows + 4,
+    margin: { l: 0, r: 0, b: 2 },
+    uniformtext: { mode: "hide", minsize: 10 },
   });
 }
 

@@ -130,8 +130,7 @@ def _heat(
     named = (f"Host time: {printable(finding.phase)}" for finding in ours if finding.phase)
     rest = len(group.processes) - len(ranks.shown)
     return {
-        "ranks": [ranks.name(row) for row in ranks.shown]
-        + [counted(rest, "other")] * bool(rest),
+        "ranks": [ranks.name(row) for row in ranks.shown] + [counted(rest, "other")] * bool(rest),
         "layers": [{"name": name, **layer} for name, layer in layers.items()],
         "layer": next((name for name in named if name in layers), next(iter(layers))),
         # A rank that is always slow shows best in the median, and a spike only in the slowest.

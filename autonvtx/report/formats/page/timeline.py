@@ -11,7 +11,6 @@ from autonvtx.report.breakdown import BETWEEN, HOST
 from autonvtx.report.formats.page.ranks import Ranks
 from autonvtx.report.intervals import positions_by_key
 from autonvtx.report.model import Activity, Array
-from autonvtx.report.steps import steps_of
 from autonvtx.report.summary import Group
 from autonvtx.report.wording import counted, duration, shortened
 
@@ -40,8 +39,7 @@ def _track(
 ) -> dict[str, Any] | None:
     """One process's step, with times from its start. The gap before it has negative times."""
     activity = group.processes[row].load()
-    steps = steps_of(activity)
-    begin = int(steps.start[(~np.isnan(group.starts[row, :column])).sum()])
+    begin = group.origin + int(group.starts[row, column])
     length = float(group.tables[HOST][row, column].sum())
     gap = float(np.nan_to_num(group.tables[BETWEEN][row, column].sum())) if group.has_gaps else 0
 

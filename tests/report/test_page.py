@@ -1,0 +1,306 @@
+"""The HTML page in a real browser: what is drawn, and what the mouse shows."""
+
+import json
+import re
+from dataclasses import replace
+from io import StringIO
+
+import numpy as np
+import pytest
+
+from autonvtx.report.formats import html
+from autonvtx.report.model import RANGE
+from autonvtx.report.readers import open_recording
+from tests.report.builders import BOOT, MS, RunFolder
+from tests.report.reading import report, unpacked
+from tests.support.browser import Browser
+from tests.support.jobs import Job
+
+pytestmark = pytest.mark.slow
+
+SCREEN = 800
+# Markup for the browser, and then the tags, entities and templates that plotly reads.
+MARKUP = "</script><img/src=x/onerror='window.ran=1'>\"é"
+PLOTLY = "<b>a</b><br>&lt;%{x}$x$<a>"
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    job = Job(tmp_path_factory.mktemp("browser"))
+    yield Browser(job, height=SCREEN)
+    job.close()
+
+
+@pytest.fixture
+def show(browser):
+    """Opens a run's page, which must ask for nothing and raise nothing, whatever is done to it."""
+
+    def show(source):
+        page = source if isinstance(source, str) else report(source.write(), "html")
+        assert len(page) < 3_000_000
+        assert not re.search(r"https?:|url\(|@import|<link|<script[^>]* src", page)
+        browser.open(page)
+        return browser
+
+    yield show
+    assert browser.requests() == browser.errors() == []
+
+
+def column_heights(page):
+    """Of the first bar chart, in pixels."""
+    boxes = [box for box in page.boxes(".bars .point path") if box["height"]]
+    floor, tops = max(box["bottom"] for box in boxes), {}
+    for box in boxes:
+        column = round(box["x"] + box["width"] / 2)
+        tops[column] = max(tops.get(column, 0), floor - box["top"])
+    return [tops[column] for column in sorted(tops)]
+
+
+def spans(page, timeline):
+    """Each bar's lane, start and length, as percentages of the first bar: the step's."""
+    bars = page.boxes(f".timeline:nth-of-type({timeline}) .trace:first-child .point path")
+    step, lanes = bars[0], sorted({round(bar["y"] + bar["height"] / 2) // 4 for bar in bars})
+    return [
+        (
+            lanes.index(round(bar["y"] + bar["height"] / 2) // 4),
+            round(100 * (bar["x"] - step["x"]) / step["width"]),
+            round(100 * bar["width"] / step["width"]),
+        )
+        for bar in bars
+    ]
+
+
+def choose(page, menu, value):
+    page.evaluate(f"""
+        const [menu] = all("select[name={menu}]");
+        menu.value = {json.dumps(value)};
+        menu.dispatchEvent(new Event("change", {{ bubbles: true }}));""")
+
+
+def test_a_straggler_in_the_finding_the_bars_the_heat_map_and_the_tables(show, run):
+    for rank, (data, backward) in enumerate([(10, 350), (310, 50)]):
+        run.process(rank=rank).steps(
+            [[("data", data), ("forward", 80), ("backward", backward)]] * 6
+        )
+    page = show(run)
+    assert page.texts(".finding p")[0].startswith("rank 1 spends 300 ms more in data")
+    assert page.texts(".finding code")[0] == "data()"
+    assert page.texts(".finding b")[0] == "1.50 s, 68% of the run"
+
+    heights = [box["height"] for box in page.boxes(".bars .point:nth-child(3)")]
+    data, forward, backward = filter(None, heights)
+    assert (data / forward, backward / forward) == pytest.approx((2, 2.5), rel=0.05)
+    assert page.tooltip(".bars .point", 0) == ["step 1 (warm-up)", "data: 160 ms of 440 ms"]
+
+    cell = {"across": 0.6, "down": 0.75}
+    assert page.tooltip(".heat image", **cell) == ["rank 1, step 4: 310 ms"]
+    choose(page, "layer", "Host time: backward")
+    assert page.tooltip(".heat image", **cell) == ["rank 1, step 4: 50 ms"]
+    assert page.texts(".by-rank tr:last-child td") == ["rank 1", "310 ms", "80.0 ms", "50.0 ms"]
+
+    orders = [page.texts("#ranges td:first-child")]
+    for heading in (4, 0):
+        page.drag(at := page.point_at("#ranges button", heading), at)
+        orders.append(page.texts("#ranges td:first-child"))
+    by_own_time = ["backward()", "data()", "forward()"]
+    assert orders == [by_own_time, by_own_time[::-1], sorted(by_own_time)]
+
+
+def test_the_median_and_the_slowest_step_on_a_timeline(show, run):
+    process, now = run.process(), 0
+    for number, length in enumerate([900, 90, 200, 100, 80, 110], 1):
+        process.step(number, now, now + length)
+        process.range("model", "forward", now + 10, now + 50, number)
+        process.range("layer", None, now + 20, now + 30, number)
+        process.range("fetch", "data", now + 40, now + 70, number, thread=2)
+        now += length
+    page = show(run)
+    assert [title.split(" ms")[0] for title in page.texts(".timeline figcaption")] == [
+        "Median step: step 4, 100",
+        "Slowest step: step 3, 200",
+    ]
+    assert spans(page, 1) == [(0, 0, 100), (1, 10, 40), (2, 20, 10), (3, 40, 30)]
+    assert spans(page, 2) == [(0, 0, 100), (1, 5, 20), (2, 10, 5), (3, 20, 15)]
+    assert page.tooltip(".timeline .point", 1) == ["model", "app, forward", "40 ms, from 10 ms"]
+
+    whole = page.boxes(".timeline .point")[0]["width"]
+    end = page.point_at(".timeline .point", 1, across=1)
+    page.drag(page.point_at(".timeline .point", 1, across=0), end)
+    page.wait_for(f"all('.timeline .point')[1].getBoundingClientRect().width > {0.98 * whole}")
+
+
+def test_a_pause_between_steps_is_drawn(show, run):
+    process = run.process()
+    for number in range(1, 8):
+        process.range("load", "data", 100 * number - 40, 100 * number)
+        process.step(number, 100 * number, 100 * number + 50)
+    page = show(run)
+    assert spans(page, 1) == [(0, 0, 100), (1, -80, 80)]
+    assert page.tooltip(".bars .point", -1) == ["step 7", "(between steps): 50 ms of 100 ms"]
+
+
+def test_a_step_with_very_many_ranges_says_what_is_left_out(show, run):
+    process = run.process()
+    process.steps([[("forward", 100)]] * 2)
+    process.range("long", None, 180, 190, 2)
+    for call in range(20_000):
+        process.range("short", None, 100 + call / 400, 100 + (call + 0.5) / 400, 2)
+    page = show(run)
+    (note,) = page.texts(".timeline p")
+    assert re.search(r"19,002 ranges of 20,002 left out.* 23.8 ms", note)
+    drawn = spans(page, 1)
+    assert (len(drawn), drawn[-1]) == (1001, (2, 80, 10))
+    strip = ".timeline .trace:last-child .point"
+    assert re.match("left out: (49|50|51)% ", page.tooltip(strip, 60)[0])
+    assert page.tooltip(strip, 200)[0].startswith("left out: 0% ")
+
+
+def test_gpu_time_has_a_chart_and_a_strip_on_the_timeline(show, export):
+    for number in range(1, 5):
+        export.step(number, 100 * number, 100 * number + 100)
+        export.range("model", 100 * number, 100 * number + 10, "forward")
+        export.kernel(100 * number + 1, 100 * number + 50, 100 * number + 75)
+    page = show(export)
+    assert page.tooltip("[data-clock=GPU] .point", 2) == ["step 3", "forward: 25 ms of 100 ms"]
+    strip = ".timeline .trace:last-child .point"
+    busy = [page.tooltip(strip, index)[0].split(" of")[0] for index in (60, 150)]
+    assert busy == ["GPU 0 busy: 0%", "GPU 0 busy: 100%"]
+
+
+@pytest.mark.parametrize("steps", [150, 1_000_000])
+def test_ten_equal_spikes_are_drawn_equal(show, run, steps):
+    numbers = np.arange(1, steps + 1)
+    lengths = np.select([numbers == 1, numbers % (steps // 10) == 0], [3000, 300], 30) * MS
+    run.process().step(1, 0, 1)
+    (path,) = run.write().glob("processes/*.ranges")
+    records = np.fromfile(path, RANGE).repeat(steps)
+    records["end"] = BOOT + lengths.cumsum()
+    records["start"] = records["end"] - lengths
+    records["step"] = records["payload"] = numbers
+    records.tofile(path)
+    page = show(report(run.path, "html"))
+    warm_up, *heights = column_heights(page)
+    print(warm_up, heights)
+    tall = [height for height in heights if height > 2 * min(heights)]
+    assert tall == pytest.approx([10 * min(heights)] * 10, abs=10)
+    assert max(tall) - min(tall) < 1
+    assert len(heights) <= 200
+    assert warm_up > max(tall)
+    assert page.texts(".bars .annotation") == ["▲ 3 s"]
+
+
+def test_a_spike_in_a_long_run_has_the_colour_of_its_cause_and_shows_its_rank(show, run):
+    for rank in range(2):
+        data = [400 if (rank, number) == (1, 503) else 2 for number in range(1, 1001)]
+        run.process(rank=rank).steps([[("data", time), ("forward", 100)] for time in data])
+    page = show(run)
+    boxes = page.boxes(".bars .point")
+    highest = min(range(len(boxes)), key=lambda at: (not boxes[at]["height"], boxes[at]["top"]))
+    assert page.tooltip(".bars .point", highest, down=0.2) == [
+        "step 503, the slowest of steps 501-505",
+        "data: 201 ms of 301 ms",
+    ]
+    choose(page, "layer", "Host time: data")
+    for pick, time in (("slowest", 400), ("median", 2)):
+        choose(page, "pick", pick)
+        seen = page.tooltip(".heat image", across=101.5 / 201, down=0.75)
+        assert seen == [f"rank 1, the {pick} of steps 501-505: {time} ms"]
+
+
+def test_of_thousands_of_ranks_the_straggler_is_on_the_first_screen(show, run):
+    for rank, (data, backward) in enumerate([(10, 340), (300, 50)]):
+        run.process(rank=rank).steps(
+            [[("data", data), ("forward", 40), ("backward", backward)]] * 6
+        )
+    recording = open_recording(run.write())
+    usual, slow = recording.processes
+    ranks = [replace(slow if n == 1321 else usual, rank=n, pid=n) for n in range(2000)]
+    warnings = [f"rank {n} lost a report" for n in range(2000)]
+    html.write(replace(recording, processes=ranks, warnings=warnings), out := StringIO())
+    page = show(out.getvalue())
+    assert page.texts(".finding p")[0].startswith("rank 1321 spends 290 ms more in data")
+    assert page.texts(".timeline .ytick")[:2] == ["rank 1321", "rank 0"]
+    assert page.boxes(".timeline")[0]["bottom"] < SCREEN
+    rows = page.texts(".heat .ytick")
+    assert (rows[0], rows[-1], len(rows)) == ("rank 1321", "1,984 others", 17)
+
+
+def test_a_rank_that_was_slow_only_once_gets_a_row(run):
+    for rank in range(60):
+        data = [60 if (rank, step) == (41, 70) else 10 for step in range(100)]
+        spread = 0 if rank == 41 else rank % 7 - 3
+        run.process(rank=rank).steps([[("data", time), ("forward", 900 + spread)] for time in data])
+    assert "<td>rank 41</td>" in report(run.write(), "html")
+
+
+def test_many_roles_and_phases_stay_within_the_size_and_say_so(run):
+    for role in range(12):
+        for rank in range(4):
+            lengths = np.random.default_rng([role, rank]).uniform(1, 9, (150, 34)).tolist()
+            steps = [[(f"phase{n}", length) for n, length in enumerate(step)] for step in lengths]
+            run.process(role=f"role{role}", rank=rank).steps(steps)
+    for role in range(50):
+        run.process(role=f"actor{role}").range("call", None, 0, 1)
+    page = report(run.write(), "html")
+    assert len(page) < 3_000_000
+    shown = page.count('<section class="card steps">')
+    assert f"{62 - shown} more roles only in" in page
+    assert "4 smaller phases only in" in page
+    assert '"(smaller phases)"' in unpacked(page)
+
+
+def test_the_flame_graph_is_in_proportion_and_zooms(show, run):
+    process = run.process()
+    process.steps([[("forward", 250), (None, 750)]] * 3)
+    main, library = "/job/train.py:9:main", [f"/python/lib.py:{n}:f{n}" for n in range(30)]
+    stacks = [
+        (0, 250, " ".join([main, *library, "/job/train.py:2:forward"])),
+        (250, 500, f"{main} /job/train.py:4:log"),
+        (500, 1000, f"{main} /job/train.py:6:augment"),
+    ]
+    process.sampled([(at + a, at + b, stack) for at in (0, 1000, 2000) for a, b, stack in stacks])
+    page = show(run)
+
+    def widths():
+        boxes = page.boxes(".flame .slice path")
+        labels = page.texts(".flame .slice text")
+        whole = max(box["width"] for box in boxes)
+        return {
+            label.split()[0]: round(box["width"] / whole, 2)
+            for label, box in zip(labels, boxes, strict=True)
+        }
+
+    seen = widths()
+    assert [seen[name] for name in ("other", "augment", "log", "forward")] == [
+        0.75,
+        0.5,
+        0.25,
+        0.25,
+    ]
+    assert [name for name in seen if re.fullmatch(r"f\d+", name)] == ["f0", "f28", "f29"]
+    at = page.texts(".flame .slice text").index("augment train.py:6")
+    tooltip = page.tooltip(".flame .slice path", at)
+    assert tooltip == ["augment", "/job/train.py:6", "50% of the sampled time, 1 s"]
+    page.drag(point := page.point_at(".flame .slice path", at), point)
+    page.wait_for("all('.flame .slice').length < 4")
+
+
+@pytest.mark.parametrize("text", [MARKUP, PLOTLY])
+def test_users_text_stays_text_in_labels_and_tooltips(show, tmp_path, text):
+    run = RunFolder(tmp_path / "run", command=[text])
+    for rank in range(2):
+        process = run.process(host=text.replace("/", "") + str(rank), pid=7, role=text)
+        end = process.steps([[(text, 100 + 500 * rank)]] * 6)
+        process.range(text, None, 0, end, domain=text, thread=2)
+        process.sampled([(0, end, f"/job/{text}.py:4:{text}")])
+    page = show(run)
+    ranges = [page.tooltip(".timeline .point", index)[:2] for index in (1, 2)]
+    assert sorted(ranges) == [[text, text], [f"{text}()", f"app, {text}"]]
+    assert text.replace("/", "") in page.tooltip(".timeline .point", 0)[0]
+    assert page.tooltip(".flame .slice", 1)[0] == text
+    assert page.tooltip(".flame .slice", 2)[:2] == [text, f"/job/{text}.py:4"]
+    assert page.tooltip(".bars .point", 2)[1].startswith(f"{text}: ")
+    assert text.replace("/", "") in page.tooltip(".heat image", down=0.75)[0]
+    for place in (".timeline .bartext", ".flame .slicetext", "h2", "option", "#ranges td"):
+        assert any(text[:15] in each for each in page.texts(place)), place
+    assert page.evaluate("return [all('img, a').length, window.ran ?? 0]") == [0, 0]
