@@ -43,7 +43,7 @@ def test_the_oldest_plotly_draws_every_kind_of_chart(job):
     browser.open(report(run.write(), "html"))
     assert browser.tooltip(".timeline .point", 1)[0] == "<b>()"
     assert browser.tooltip(".flame .slice", 2)[:2] == ["<module>", "/job/train.py:4"]
-    assert browser.tooltip(".bars .point", 1) == ["step 2", "<b>: 50 ms of 50 ms"]
+    assert browser.tooltip(".by-step .point", 1) == ["step 2", "<b>: 50 ms of 50 ms"]
     assert browser.tooltip(".heat image", down=0.75) == ["rank 1, step 2: 50 ms"]
     assert browser.errors() == browser.requests() == []
 

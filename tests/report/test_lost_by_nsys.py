@@ -1,6 +1,7 @@
 """Steps that nsys lost and the recorder kept, and nsys's own warnings."""
 
 import sqlite3
+import re
 from collections import Counter
 from contextlib import closing
 
@@ -49,7 +50,7 @@ def test_each_range_is_there_once_and_lost_steps_do_not_lower_gpu_time(folder):
     assert summary["findings"] == []
     assert "nsys's report lacks steps 5-7" in summary["warnings"][0]
     assert "nan" not in report(folder) + command("diff", folder, folder)
-    assert "nan" not in unpacked(report(folder, "html")).lower()
+    assert not re.search(r"\b(nan|NaN)\b", unpacked(report(folder, "html")))
 
 
 def test_nsys_warning_of_lost_events_is_a_failure_but_its_routine_one_is_not(folder):

@@ -48,7 +48,7 @@ def show(browser):
 
 def column_heights(page):
     """Of the first bar chart, in pixels."""
-    boxes = [box for box in page.boxes(".bars .point path") if box["height"]]
+    boxes = [box for box in page.boxes(".by-step .point path") if box["height"]]
     floor, tops = max(box["bottom"] for box in boxes), {}
     for box in boxes:
         column = round(box["x"] + box["width"] / 2)
@@ -87,10 +87,10 @@ def test_a_straggler_in_the_finding_the_bars_the_heat_map_and_the_tables(show, r
     assert page.texts(".finding code")[0] == "data()"
     assert page.texts(".finding b")[0] == "1.50 s, 68% of the run"
 
-    heights = [box["height"] for box in page.boxes(".bars .point:nth-child(3)")]
+    heights = [box["height"] for box in page.boxes(".by-step .point:nth-child(3)")]
     data, forward, backward = filter(None, heights)
     assert (data / forward, backward / forward) == pytest.approx((2, 2.5), rel=0.05)
-    assert page.tooltip(".bars .point", 0) == ["step 1 (warm-up)", "data: 160 ms of 440 ms"]
+    assert page.tooltip(".by-step .point", 0) == ["step 1 (warm-up)", "data: 160 ms of 440 ms"]
 
     cell = {"across": 0.6, "down": 0.75}
     assert page.tooltip(".heat image", **cell) == ["rank 1, step 4: 310 ms"]
@@ -136,7 +136,7 @@ def test_a_pause_between_steps_is_drawn(show, run):
         process.step(number, 100 * number, 100 * number + 50)
     page = show(run)
     assert spans(page, 1) == [(0, 0, 100), (1, -80, 80)]
-    assert page.tooltip(".bars .point", -1) == ["step 7", "(between steps): 50 ms of 100 ms"]
+    assert page.tooltip(".by-step .point", -1) == ["step 7", "(between steps): 50 ms of 100 ms"]
 
 
 def test_a_step_with_very_many_ranges_says_what_is_left_out(show, run):
@@ -180,13 +180,12 @@ def test_ten_equal_spikes_are_drawn_equal(show, run, steps):
     records.tofile(path)
     page = show(report(run.path, "html"))
     warm_up, *heights = column_heights(page)
-    print(warm_up, heights)
     tall = [height for height in heights if height > 2 * min(heights)]
     assert tall == pytest.approx([10 * min(heights)] * 10, abs=10)
     assert max(tall) - min(tall) < 1
     assert len(heights) <= 200
     assert warm_up > max(tall)
-    assert page.texts(".bars .annotation") == ["▲ 3 s"]
+    assert page.texts(".by-step .annotation") == ["▲ 3 s"]
 
 
 def test_a_spike_in_a_long_run_has_the_colour_of_its_cause_and_shows_its_rank(show, run):
@@ -194,9 +193,9 @@ def test_a_spike_in_a_long_run_has_the_colour_of_its_cause_and_shows_its_rank(sh
         data = [400 if (rank, number) == (1, 503) else 2 for number in range(1, 1001)]
         run.process(rank=rank).steps([[("data", time), ("forward", 100)] for time in data])
     page = show(run)
-    boxes = page.boxes(".bars .point")
+    boxes = page.boxes(".by-step .point")
     highest = min(range(len(boxes)), key=lambda at: (not boxes[at]["height"], boxes[at]["top"]))
-    assert page.tooltip(".bars .point", highest, down=0.2) == [
+    assert page.tooltip(".by-step .point", highest, down=0.2) == [
         "step 503, the slowest of steps 501-505",
         "data: 201 ms of 301 ms",
     ]
@@ -287,20 +286,20 @@ def test_the_flame_graph_is_in_proportion_and_zooms(show, run):
 
 @pytest.mark.parametrize("text", [MARKUP, PLOTLY])
 def test_users_text_stays_text_in_labels_and_tooltips(show, tmp_path, text):
-    run = RunFolder(tmp_path / "run", command=[text])
+    run, host = RunFolder(tmp_path / "run", command=[text]), re.sub("[/.]", "", text)
     for rank in range(2):
-        process = run.process(host=text.replace("/", "") + str(rank), pid=7, role=text)
+        process = run.process(host=host + str(rank), pid=7, role=text)
         end = process.steps([[(text, 100 + 500 * rank)]] * 6)
         process.range(text, None, 0, end, domain=text, thread=2)
         process.sampled([(0, end, f"/job/{text}.py:4:{text}")])
     page = show(run)
     ranges = [page.tooltip(".timeline .point", index)[:2] for index in (1, 2)]
     assert sorted(ranges) == [[text, text], [f"{text}()", f"app, {text}"]]
-    assert text.replace("/", "") in page.tooltip(".timeline .point", 0)[0]
+    assert host in page.tooltip(".timeline .point", 0)[0]
     assert page.tooltip(".flame .slice", 1)[0] == text
     assert page.tooltip(".flame .slice", 2)[:2] == [text, f"/job/{text}.py:4"]
-    assert page.tooltip(".bars .point", 2)[1].startswith(f"{text}: ")
-    assert text.replace("/", "") in page.tooltip(".heat image", down=0.75)[0]
+    assert page.tooltip(".by-step .point", 2)[1].startswith(f"{text}: ")
+    assert host in page.tooltip(".heat image", down=0.75)[0]
     for place in (".timeline .bartext", ".flame .slicetext", "h2", "option", "#ranges td"):
         assert any(text[:15] in each for each in page.texts(place)), place
     assert page.evaluate("return [all('img, a').length, window.ran ?? 0]") == [0, 0]

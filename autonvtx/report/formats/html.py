@@ -19,6 +19,7 @@ from autonvtx.report.formats.page.step_charts import step_charts
 from autonvtx.report.formats.page.timeline import timelines
 from autonvtx.report.model import Recording
 from autonvtx.report.summary import Group, Summary, summarise
+from autonvtx.report.whole_run import whole_run
 from autonvtx.report.wording import counted, duration, percent, shortened
 
 _MOST_RANGES, _MOST_ROLES, _MOST_PHASES = 500, 40, 30
@@ -50,6 +51,7 @@ def write(recording: Recording, out: TextIO) -> None:
         recording=recording,
         findings=findings,
         no_findings=why_none(summary),
+        whole=whole_run(summary),
         roles=roles,
         roles_left_out=len(summary.groups) - len(roles),
         library=packed_library(),

@@ -214,6 +214,6 @@ function drawHeat(root, columns, { ranks, layers, layer, pick }) {
 }
 
 async function drawSteps(root, { columns, bars, heat }) {
-  for (const figure of root.querySelectorAll(".bars")) await drawBars(figure, columns, bars[figure.dataset.clock]);
+  for (const figure of root.querySelectorAll(".by-step")) await drawBars(figure, columns, bars[figure.dataset.clock]);
   if (heat) await drawHeat(root.querySelector(".heat"), columns, heat);
 }

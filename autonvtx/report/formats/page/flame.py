@@ -41,7 +41,8 @@ def _tree(profile: Profile) -> list[_Box]:
     for stack in profile.stacks():
         at = 0
         boxes[at].ns += round(stack.ns)
-        for key in (stack.phase, *_folded(stack.frames)):
+        path: list[Frame | str] = [stack.phase, *_folded(stack.frames)]
+        for key in path:
             parent, at = at, boxes[at].children.setdefault(key, len(boxes))
             if at == len(boxes):
                 frame = key if isinstance(key, Frame) else None

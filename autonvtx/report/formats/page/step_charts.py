@@ -6,6 +6,8 @@ would shrink a spike by the number of steps that happen to share its column.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from functools import reduce
 from itertools import pairwise
 from typing import Any
 
@@ -34,9 +36,7 @@ def step_charts(
         series = _series(group, clock)
         bars[clock] = _bars(group, series, columns, colours)
         if len(group.processes) > 1:
-            whole = {"all phases": sum(np.nan_to_num(times) for times in series.values())}
-            whole["all phases"][np.isnan(next(iter(series.values())))] = np.nan
-            for name, times in (whole | series).items():
+            for name, times in {"all phases": _total(series.values()), **series}.items():
                 layers[f"{clock} time: {printable(name)}"] = _layer(times, ranks.shown, columns)
     return {
         "columns": [_describe(group, steps) for steps in columns],
@@ -74,7 +74,7 @@ def _series(group: Group, clock: str) -> dict[str, Array]:
     order = np.argsort(-totals, kind="stable")[: max(1, np.count_nonzero(totals))]
     series = {group.phases[phase]: table[:, :, phase] for phase in sorted(order[:_MOST_PHASES])}
     if len(order) > _MOST_PHASES:
-        series[SMALL_PHASES] = sum(table[:, :, phase] for phase in order[_MOST_PHASES:])
+        series[SMALL_PHASES] = _total(table[:, :, phase] for phase in order[_MOST_PHASES:])
     if clock == "GPU":
         series[GPU_IDLE] = group.tables[IDLE].sum(axis=2)
     elif group.has_gaps:
@@ -82,11 +82,17 @@ def _series(group: Group, clock: str) -> dict[str, Array]:
     return series
 
 
+def _total(parts: Iterable[Array]) -> Array:
+    """Unknown where the first part is. The gap before a window's first step counts as none."""
+    first, *rest = parts
+    return reduce(lambda total, part: total + np.nan_to_num(part), rest, first)
+
+
 def _bars(
     group: Group, series: dict[str, Array], columns: list[Array], colours: dict[str, str]
 ) -> dict[str, Any]:
     means = [np.nan_to_num(mean_of_known(times, 0)) for times in series.values()]
-    totals = np.sum(means, axis=0)
+    totals = _total(means)
     # A step whose time is unknown, such as one that nsys lost, is no fast step.
     known = [steps[totals[steps] > 0] if totals[steps].any() else steps for steps in columns]
     by_time = [steps[np.argsort(totals[steps], kind="stable")] for steps in known]

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from autonvtx.common.messages import printable
-from autonvtx.report.breakdown import BETWEEN, HOST
 from autonvtx.report.formats.page.ranks import Ranks
 from autonvtx.report.intervals import positions_by_key
-from autonvtx.report.model import Activity, Array
+from autonvtx.report.model import RANGE, Activity, Array, Label, Source
+from autonvtx.report.one_step import step_span
 from autonvtx.report.summary import Group
 from autonvtx.report.wording import counted, duration, shortened
 
-# For each process. What does not fit goes into a strip of this many slices.
+# For each process. The longest ranges are kept, and so those around them too.
+# What does not fit goes into a strip of this many slices.
 _MOST_RANGES, _MOST_LANES, _SLICES = 1000, 12, 240
 
 
@@ -38,62 +41,93 @@ def _track(
     group: Group, row: int, column: int, name: str, colours: dict[str, str]
 ) -> dict[str, Any] | None:
     """One process's step, with times from its start. The gap before it has negative times."""
-    activity = group.processes[row].load()
-    begin = group.origin + int(group.starts[row, column])
-    length = float(group.tables[HOST][row, column].sum())
-    gap = float(np.nan_to_num(group.tables[BETWEEN][row, column].sum())) if group.has_gaps else 0
+    source, span = group.processes[row].source, step_span(group, row, column, group.has_gaps)
+    begin, _ = step_span(group, row, column)
+    edges = np.linspace(span[0] - begin, span[1] - begin, _SLICES + 1)
 
-    ranges = activity.ranges[activity.is_work()]
-    ranges = ranges[(ranges["end"] > begin - gap) & (ranges["start"] < begin + length)]
-    start, end = (np.clip(ranges[edge] - begin, -gap, length) for edge in ("start", "end"))
-    lanes, lane = _lay_out(start, end, ranges["thread"])
-    drawn = lane >= 0
-    used, label = np.unique(ranges["label"][drawn], return_inverse=True)
+    # A step may hold more ranges than fit in memory, so it is read in pieces, and twice.
+    longest, places, count, strips = np.empty(0, RANGE), np.empty(0, int), 0, []
+    for piece in _pieces(source, *span):
+        longest = np.concatenate([longest, piece.ranges])
+        places = np.concatenate([places, count + np.arange(len(piece.ranges))])
+        count += len(piece.ranges)
+        start, end = _in_view(longest, span, begin)
+        kept = np.sort(np.argsort(start - end, kind="stable")[:_MOST_RANGES])
+        longest, places = longest[kept], places[kept]
+        strips += _gpu_strips(piece.gpu, begin, edges)
+    lanes, lane = _lay_out(*_in_view(longest, span, begin), longest["thread"])
+    drawn, places, lane = longest[lane >= 0], places[lane >= 0], lane[lane >= 0]
 
-    edges = np.linspace(-gap, length, _SLICES + 1)
-    strips = _gpu_strips(activity, begin, edges)
     note = None
-    if not drawn.all():
-        covered = _covered(start[~drawn], end[~drawn], edges)
+    if len(drawn) < count:
+        covered = _left_out(source, span, begin, places, edges)
         strips.insert(0, _strip("left out", covered, edges))
         note = (
-            f"{name}: {counted(int((~drawn).sum()), 'range')} of {len(drawn):,} left out, the "
-            f"shortest or most deeply nested. They cover {duration(covered.sum())}."
+            f"{name}: {counted(count - len(drawn), 'range')} of {count:,} left out, the shortest "
+            f"or most deeply nested. They cover {duration(covered.sum())}."
         )
+    used, label = np.unique(drawn["label"], return_inverse=True)
+    start, end = _in_view(drawn, span, begin)
     return {
         "name": name,
         "step": int(group.numbers[column]),
-        "from": -gap,
-        "to": length,
+        "from": span[0] - begin,
+        "to": span[1] - begin,
         "note": note,
         "lanes": lanes,
         "strips": strips,
-        "labels": [
-            {
-                "name": shortened(each.name, 120),
-                "detail": printable(", ".join(filter(None, (each.domain, each.category))))[:120],
-                "colour": colours.get(each.category or ""),
-            }
-            for each in (activity.labels[index] for index in used)
-        ],
+        "labels": [_label(piece.labels[index], colours) for index in used],
         "ranges": {
             "label": label.tolist(),
-            "lane": lane[drawn].tolist(),
-            "start": start[drawn].astype(np.int64).tolist(),
-            "length": (end - start)[drawn].astype(np.int64).tolist(),
-            "whole": (ranges["end"] - ranges["start"])[drawn].tolist(),
+            "lane": lane.tolist(),
+            "start": start.tolist(),
+            "length": (end - start).tolist(),
+            "whole": (drawn["end"] - drawn["start"]).tolist(),
         },
     }
 
 
+def _pieces(source: Source, start: int, end: int) -> Iterator[Activity]:
+    """The job's own ranges that reach into this span, each once."""
+    for first, last in pairwise([start, *(cut for cut in source.cuts() if start < cut < end), end]):
+        piece = source.read(first, last)
+        is_new = (piece.ranges["start"] >= first) | (first == start)
+        yield replace(piece, ranges=piece.ranges[piece.is_work() & is_new])
+
+
+def _in_view(ranges: Array, span: tuple[int, int], begin: int) -> tuple[Array, Array]:
+    return ranges["start"].clip(*span) - begin, ranges["end"].clip(*span) - begin
+
+
+def _label(label: Label, colours: dict[str, str]) -> dict[str, Any]:
+    return {
+        "name": shortened(label.name, 120),
+        "detail": shortened(", ".join(filter(None, (label.domain, label.category))), 120),
+        "colour": colours.get(label.category or ""),
+    }
+
+
+def _left_out(
+    source: Source, span: tuple[int, int], begin: int, drawn: Array, edges: Array
+) -> Array:
+    """The time that they cover in each slice. `drawn` are places among all the step's ranges."""
+    covered, count, reached = np.zeros(len(edges) - 1), 0, span[0] - begin
+    for piece in _pieces(source, *span):
+        rest = piece.ranges[~np.isin(count + np.arange(len(piece.ranges)), drawn)]
+        count += len(piece.ranges)
+        if len(rest):
+            start, end = (edge.clip(reached) for edge in _in_view(rest, span, begin))
+            covered += _covered(start, end, edges)
+            reached = end.max()
+    return covered
+
+
 def _lay_out(start: Array, end: Array, thread: Array) -> tuple[list[int], Array]:
-    """Each lane's thread, and each range's lane or -1. A range is never longer than the one around
-    it, so whatever is kept keeps its parents."""
-    kept = np.sort(np.argsort(start - end, kind="stable")[:_MOST_RANGES])
+    """Each lane's thread, and each range's lane or -1. The busiest lanes and threads go first."""
     lanes: list[tuple[int, list[int]]] = []
-    for number, positions in positions_by_key(thread[kept]).items():
+    for number, positions in positions_by_key(thread).items():
         own: list[list[int]] = []
-        for index in kept[positions].tolist():
+        for index in positions.tolist():
             free = next((each for each in own if end[each[-1]] <= start[index]), None)
             if free is None:
                 own.append(free := [])
@@ -110,10 +144,10 @@ def _lay_out(start: Array, end: Array, thread: Array) -> tuple[list[int], Array]
     return [lanes[index][0] for index in shown], lane
 
 
-def _gpu_strips(activity: Activity, begin: int, edges: Array) -> list[dict[str, Any]]:
+def _gpu_strips(gpu: Array, begin: int, edges: Array) -> list[dict[str, Any]]:
     strips = []
-    for device, positions in positions_by_key(activity.gpu["device"]).items():
-        work = activity.gpu[positions]
+    for device, positions in positions_by_key(gpu["device"]).items():
+        work = gpu[positions]
         work = work[np.argsort(work["start"])]
         covered = _covered(work["start"] - begin, work["end"] - begin, edges)
         strips.append(_strip(f"GPU {device} busy", covered, edges))
@@ -127,7 +161,8 @@ def _covered(start: Array, end: Array, edges: Array) -> Array:
     total = np.cumsum(reach - start)
     times = np.column_stack([start, reach]).ravel()
     totals = np.column_stack([total - (reach - start), total]).ravel()
-    return np.diff(np.interp(edges, times, totals))
+    covered: Array = np.diff(np.interp(edges, times, totals))
+    return covered
 
 
 def _strip(name: str, covered: Array, edges: Array) -> dict[str, Any]:
