@@ -1,7 +1,7 @@
 """Steps that nsys lost and the recorder kept, and nsys's own warnings."""
 
-import sqlite3
 import re
+import sqlite3
 from collections import Counter
 from contextlib import closing
 
