@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 from pathlib import Path
 
 from autonvtx.common.errors import UsageError
 from autonvtx.common.messages import say
 from autonvtx.report import comparison_text
 from autonvtx.report.comparison import Comparison, compare, pair_roles
+from autonvtx.report.model import Recording
 from autonvtx.report.output import output_to
-from autonvtx.report.readers import open_recording
+from autonvtx.report.readers import open_all_attempts
+from autonvtx.report.readers.attempts import one_attempt
 from autonvtx.report.summary import summarise
 
 
@@ -20,11 +23,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("baseline", metavar="BASELINE", type=Path, help=kinds)
     parser.add_argument("run", metavar="RUN", type=Path, help="the run to judge")
     parser.add_argument(
+        "--attempt",
+        metavar="N",
+        type=_attempts,
+        default=(),
+        help="of each run that restarted, or N,M for one of BASELINE and one of RUN; "
+        "default: the one with the most steps",
+    )
+    parser.add_argument(
         "--fail-over",
         metavar="PERCENT",
         type=_percentage,
         help="exit 1 if the mean step is slower by more than this, and by more than its noise",
     )
+
+
+def _attempts(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d{1,9}(,\d{1,9})?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 2, or two such as 1,2")
+    return tuple(map(int, text.split(",")))
+
+
+def _open(paths: list[Path], wanted: tuple[int, ...]) -> list[Recording]:
+    runs = [open_all_attempts(path) for path in paths]
+    numbers: list[int | None] = [*wanted] or [None, None]
+    if len(wanted) == 1:  # A run that never restarted can meet any attempt of the other.
+        most = max(len(run.attempts) for run in runs)
+        numbers = [wanted[0] if len(run.attempts) > 1 or most == 1 else None for run in runs]
+    return list(map(one_attempt, runs, numbers))
 
 
 def _percentage(text: str) -> float:
@@ -38,7 +64,7 @@ def _percentage(text: str) -> float:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    recordings = [open_recording(path) for path in (arguments.baseline, arguments.run)]
+    recordings = _open([arguments.baseline, arguments.run], arguments.attempt)
     before, after = (summarise(recording) for recording in recordings)
     for warning in dict.fromkeys(recordings[0].warnings + recordings[1].warnings):
         say(warning)

@@ -7,10 +7,12 @@ import importlib
 from pathlib import Path
 
 from autonvtx.common.messages import say
+from autonvtx.report import attempts
 from autonvtx.report.output import output_to
 from autonvtx.report.readers import open_recording
 
 FORMATS = ("text", "json", "csv", "html", "perfetto")
+_LISTING_ATTEMPTS = ("text", "json", "html")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,14 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "run", metavar="RUN", type=Path, help="a run folder, a .nsys-rep or its .sqlite export"
     )
     parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
+    parser.add_argument(
+        "--attempt",
+        metavar="N",
+        type=int,
+        help="of a run that restarted, counted from 1; default: the one with the most steps",
+    )
     parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="default: stdout")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    recording = open_recording(arguments.run)
+    recording = open_recording(arguments.run, arguments.attempt)
     writer = importlib.import_module(f"autonvtx.report.formats.{arguments.format}")
     with output_to(arguments.output, arguments.run) as out:
         writer.write(recording, out)
+    if arguments.format not in _LISTING_ATTEMPTS and (lines := attempts.listing(recording)):
+        say("\n".join(lines))
     for warning in dict.fromkeys(recording.warnings):
         say(warning)
     if arguments.output:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from autonvtx.common.errors import UsageError
 from autonvtx.common.messages import printable
-from autonvtx.report import overview
+from autonvtx.report import attempts, overview
 from autonvtx.report.breakdown import CALLS, HOST, OWN
 from autonvtx.report.findings import finding_lines, findings_of
 from autonvtx.report.model import Recording
 from autonvtx.report.readers import recorder
+from autonvtx.report.readers.attempts import one_attempt, with_attempts
 from autonvtx.report.readers.record_file import has_record
 from autonvtx.report.summary import Group, Summary, summarise
 from autonvtx.report.wording import counted, duration, percent, table
@@ -28,7 +29,8 @@ def phase_table(folder: Path) -> list[str]:
         logs = recorder.recorded_logs(run)
         limit = max(_RECORDS_EACH, _RECORDS_IN_ALL // max(1, len(logs)))
         processes = list(recorder.read_processes(run, [], limit).values())
-        summary = summarise(Recording(str(folder), "recorder", processes))
+        recording = one_attempt(with_attempts(Recording(str(folder), "recorder", processes), run))
+        summary = summarise(recording)
     except UsageError:
         return []
     with_phases = [group for group in summary.groups if len(group.phases) > 1]
@@ -43,6 +45,8 @@ def phase_table(folder: Path) -> list[str]:
         lines.append(f"these figures cover each process's first {limit:,} ranges")
     else:  # A share of the beginning is no share of the run.
         lines += _top_finding(summary)
+    if lines and (which := attempts.which(recording)):
+        lines.append(f"these figures are of {which}; `report --attempt N` gives another's")
     return [printable(line) for line in lines]
 
 

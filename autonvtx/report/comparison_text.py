@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import takewhile
 
 from autonvtx.common.messages import printable
-from autonvtx.report import overview
+from autonvtx.report import attempts, overview
 from autonvtx.report.comparison import Change, Comparison
 from autonvtx.report.summary import Summary
 from autonvtx.report.wording import duration, table
@@ -26,12 +26,16 @@ def render(before: Summary, after: Summary, comparisons: list[Comparison]) -> st
         if not any(group is other for other in compared)
     }
     sections = [
-        [f"baseline: {before.recording.name}", f"run:      {after.recording.name}"],
+        [*_named("baseline:", before), *_named("run:     ", after)],
         *(section for comparison in comparisons for section in _role(comparison)),
         [f"Not compared: {', '.join(sorted(unpaired))}"] if unpaired else [],
         _settings(before, after),
     ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines) + "\n"
+
+
+def _named(side: str, summary: Summary) -> list[str]:
+    return [f"{side} {attempts.title(summary.recording)}", *attempts.choices(summary.recording)]
 
 
 def _role(comparison: Comparison) -> Iterator[list[str]]:

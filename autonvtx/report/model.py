@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autonvtx.plan import NO_GRAD_RANGE, OWN_DOMAIN, STEP_RANGE, UNFINISHED_STEP
+from autonvtx.run_folder.attempts import Attempt, Training
 from autonvtx.run_folder.reader import ProcessLog
 
 Array = NDArray[Any]
@@ -182,9 +183,7 @@ class Process:
     role: str | None = None
     helper: bool = False  # goes by another process's steps, as a data loader's worker does
     first_step: int = 1  # the warm-up
-    # Set where the process ran in several attempts: `load` then gives only the ranges that began
-    # from the first time up to the second, and any other way of reading it must do the same.
-    span: tuple[int, int] | None = None
+    training: Training | None = None  # the one that `source` holds, if its `log` tells of several
     uses_cuda: bool = False  # Its host runs ahead of the GPU, and waits for it at some later line.
     samples: Callable[[], Samples] | None = None
     log: ProcessLog | None = field(default=None, compare=False, repr=False)  # in a run folder
@@ -211,3 +210,5 @@ class Recording:
     processes: list[Process]
     settings: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # what was lost, or could not be read
+    attempts: list[Attempt] = field(default_factory=list)
+    attempt: int = 1  # the one that `processes` are of

@@ -33,6 +33,7 @@ class WholeRun:
     parts: dict[str, int]  # in the order of PARTS. One that is absent lies within UNKNOWN.
     from_start: bool
     to_exit: bool
+    noun: str = "run"  # `attempt`, if the run has several
 
     @property
     def total_ns(self) -> int:
@@ -42,7 +43,7 @@ class WholeRun:
         """Such as `Whole run (rank 0): 12.3 s`."""
         who = f" ({self.process})" if self.process else ""
         at_least = "" if self.from_start and self.to_exit else "at least "
-        return f"Whole run{who}: {at_least}{duration(self.total_ns)}"
+        return f"Whole {self.noun}{who}: {at_least}{duration(self.total_ns)}"
 
     def shares(self) -> list[tuple[str, str, str]]:
         """The name, time and share of each part that took any."""
@@ -83,10 +84,12 @@ def whole_run(summary: Summary) -> WholeRun | None:
     group = summary.groups[0]
     if (log := group.processes[0].log) is None:
         return None
-    life = read_life(log)
+    life = read_life(log, group.processes[0].training)
     is_alone = len(summary.groups) == len(group.processes) == 1
     parts = _split(life, group)
-    return WholeRun(None if is_alone else group.names[0], parts, life.start_is_known, life.exited)
+    noun = "attempt" if len(summary.recording.attempts) > 1 else "run"
+    name = None if is_alone else group.names[0]
+    return WholeRun(name, parts, life.start_is_known, life.exited, noun)
 
 
 class _Ledger:

@@ -78,7 +78,7 @@ class Session:
         self._progress = ProgressWriter(gate, journal)
         self._cuda_use = CudaUse(journal)
         self._milestones = Milestones(journal)
-        self.attempts = Attempts(self.counter, journal)
+        self.attempts = Attempts(self.counter, journal, self._milestones.attempt_begins)
         self._listen()
         if attached and tool in ("nvtx", "nsys"):
             look = functools.partial(rivals.note_competition, gate, journal)
@@ -90,8 +90,8 @@ class Session:
         counter = self.counter
         counter.on_claim = (self._follower.stop,)
         counter.on_begin = (self.attempts.step_begins, self.selection.step_begins)
-        counter.on_end = (self._step_ranges.step_ends, self._milestones.step_ends)
-        counter.on_end += (self.attempts.step_ends,)
+        counter.on_end = (self._step_ranges.step_ends, self.attempts.step_ends)
+        counter.on_end += (self._milestones.step_ends,)
         if self.has_windows:
             counter.on_begin += (
                 self.control.step_begins,

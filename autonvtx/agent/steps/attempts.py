@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from time import monotonic_ns
 
 from autonvtx.agent.base.journal import Journal
@@ -21,8 +22,8 @@ def earlier_launches() -> dict[str, int]:
 class Attempts:
     """Judges a step as it finishes: one may begin under a wrong number, and be abandoned."""
 
-    def __init__(self, counter: StepCounter, journal: Journal) -> None:
-        self._counter, self._journal = counter, journal
+    def __init__(self, counter: StepCounter, journal: Journal, on_new: Callable[[], None]) -> None:
+        self._counter, self._journal, self._on_new = counter, journal, on_new
         self._began_ns = self._finished = self._first = self._model_since = 0
         self._last = -1
         self._has_new_model = False
@@ -64,6 +65,7 @@ class Attempts:
             self._log(NEW_MODEL, number)
 
     def _log(self, cause: str, number: int) -> None:
+        self._on_new()
         before = {"last": self._last, "finished": self._finished}
         self._journal.event(
             "attempt", False, cause=cause, step=number, began_ns=self._began_ns, **before

@@ -40,6 +40,11 @@ class Milestones:
         if self._written < self._finished:
             self._write(0)
 
+    def attempt_begins(self) -> None:
+        """Before its first step's `step_ends`. Each attempt needs its first and its last step."""
+        self.close()
+        self._next_look = self._next_write = 0
+
     def _look(self, now: int) -> None:
         self._first_end = self._first_end or now
         spacing = max(int((now - self._first_end) * _SPACING), _SHORTEST_WAIT_NS)

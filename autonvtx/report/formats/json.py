@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any, TextIO
 
 from autonvtx import __version__
-from autonvtx.report import overview
+from autonvtx.report import attempts, overview
 from autonvtx.report.breakdown import BETWEEN, CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
 from autonvtx.report.findings import findings_of
 from autonvtx.report.gpu import GPU_MEASURES
@@ -36,6 +36,7 @@ def write(recording: Recording, out: TextIO) -> None:
         "run": recording.name,
         "source": recording.source,
         "settings": recording.settings,
+        "attempts": attempts.to_json(recording),
         "whole_run": whole.to_json() if (whole := whole_run(summary)) else None,
         "roles": [_role(group) for group in summary.groups],
         "ranges": _ranges(summary),

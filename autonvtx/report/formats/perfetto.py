@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any, TextIO
 
 from autonvtx.common.messages import printable, say
+from autonvtx.report.attempts import title
 from autonvtx.report.model import (
     COMMUNICATION,
     COMPUTE,
@@ -32,7 +33,7 @@ Event = dict[str, Any]
 
 def write(recording: Recording, out: TextIO) -> None:
     origin = min(process.source.outline.first_moment for process in recording.processes)
-    notes = {"run": recording.name, "origin_unix_ns": str(origin), "alignment": ALIGNMENT}
+    notes = {"run": title(recording), "origin_unix_ns": str(origin), "alignment": ALIGNMENT}
     out.write(f'{{"displayTimeUnit": "ms", "otherData": {json.dumps(notes)}, "traceEvents": [')
     separator = "\n"
     # Processes on different hosts may share a pid, so they are numbered afresh.

@@ -9,7 +9,7 @@ from typing import TextIO
 import numpy as np
 
 from autonvtx.common.messages import printable
-from autonvtx.report import overview
+from autonvtx.report import attempts, overview
 from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
 from autonvtx.report.findings import Finding, finding_lines, findings_of, why_none
 from autonvtx.report.model import Array, Recording
@@ -25,7 +25,7 @@ def write(recording: Recording, out: TextIO) -> None:
     summary = summarise(recording)
     findings = findings_of(summary)
     sections = [
-        [f"{recording.name} ({recording.source})"],
+        [f"{recording.name} ({recording.source})", *attempts.listing(recording)],
         _findings(findings) or [why_none(summary)],
         textwrap.wrap(whole.sentence(), 100) if (whole := whole_run(summary)) else [],
         *(list(_group(group, findings)) for group in summary.groups[:_MOST_ROLES]),

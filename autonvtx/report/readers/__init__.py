@@ -15,6 +15,7 @@ from autonvtx.nsys.export import EXPORT, REPORT, report_files
 from autonvtx.report.model import Array, Process, Recording
 from autonvtx.report.progress import with_progress
 from autonvtx.report.readers import logs, nsys, recorder, torch_trace
+from autonvtx.report.readers.attempts import one_attempt, with_attempts
 from autonvtx.report.readers.captures import Capture, join_captures
 from autonvtx.report.readers.merging import merged
 from autonvtx.report.sources import InMemory
@@ -24,9 +25,15 @@ from autonvtx.run_folder.reader import ProcessLog, Run, logs_at, read_run
 _TRACE = ".json"
 
 
-def open_recording(path: Path) -> Recording:
+def open_recording(path: Path, attempt: int | None = None) -> Recording:
+    return one_attempt(open_all_attempts(path), attempt)
+
+
+def open_all_attempts(path: Path) -> Recording:
+    """Only to be passed to `one_attempt`, as its processes are those of the whole run."""
     try:
-        recording = _open_folder(read_run(path)) if path.is_dir() else _open_file(path)
+        run = read_run(path) if path.is_dir() else None
+        recording = with_attempts(_open_folder(run) if run else _open_file(path), run)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     return replace(recording, processes=sorted(recording.processes, key=_position))

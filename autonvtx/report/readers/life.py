@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from autonvtx.report.model import Array
 from autonvtx.report.readers.logs import LARGEST, typed
 from autonvtx.report.readers.recorder import clock_offset
+from autonvtx.run_folder.attempts import FOREVER, Training
 from autonvtx.run_folder.layout import MILESTONES_SUFFIX, NO_STEP
 from autonvtx.run_folder.reader import ProcessLog
 from autonvtx.run_folder.spans import spans_of
@@ -31,7 +32,25 @@ class Life:
     hoarding: list[tuple[int, int]]
 
 
-def read_life(log: ProcessLog) -> Life:
+def read_life(log: ProcessLog, training: Training | None = None) -> Life:
+    """With `training`, only that part of a process which ran several attempts."""
+    life = _whole_life(log)
+    if training is None:
+        return life
+    ends = life.milestones["end"]
+    earlier = life.milestones[ends <= training.start_ns]
+    own = life.milestones[(ends > training.start_ns) & (ends <= training.end_ns)]
+    for total in ("finished", "in_steps"):
+        own[total] -= earlier[total].max(initial=0)
+    life = replace(life, milestones=own, finished_steps=training.finished, last_step=training.last)
+    if training.start_ns:
+        life = replace(life, start=training.start_ns, start_is_known=True)
+    if training.end_ns != FOREVER:
+        life = replace(life, end=training.end_ns, exited=True, current_step_start=None)
+    return life
+
+
+def _whole_life(log: ProcessLog) -> Life:
     about, progress, offset = log.latest("process"), log.progress, clock_offset(log)
     loaded, born = typed(about, "clock_ns", int) or 0, typed(about, "start_ns", int)
     milestones = _milestones(log, loaded)
