@@ -9,6 +9,7 @@ import jinja2
 
 from autonvtx.common.messages import printable
 from autonvtx.report import overview
+from autonvtx.report.attempts import listing
 from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, OWN, TOTAL
 from autonvtx.report.findings import Finding, findings_of, why_none
 from autonvtx.report.formats.page.colours import colours_of
@@ -49,6 +50,7 @@ def write(recording: Recording, out: TextIO) -> None:
     roles = _roles(environment.get_template("role.html"), summary, findings, colours)
     page = environment.get_template("page.html").render(
         recording=recording,
+        attempts=listing(recording),
         findings=findings,
         no_findings=why_none(summary),
         whole=whole_run(summary),

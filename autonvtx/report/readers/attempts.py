@@ -148,12 +148,12 @@ def _in_training(process: Process, training: Training, own: list[Training]) -> P
 def _start_of(training: Training, source: Source) -> int:
     """On the clock of the ranges, which may be off by more than a step lasts."""
     start = training.start_ns
-    if training.follows_on:
-        near = source.read(start - _CLOCK_ERROR_NS, start + _CLOCK_ERROR_NS)
-        steps = near.ranges[near.having(lambda label: label == STEP)]
-        starts: list[int] = steps["start"][steps["payload"] == training.first].tolist()
-        return min(starts, key=lambda each: abs(each - start), default=start)
-    return start
+    if not training.follows_on or source.outline.last_step is None:
+        return start
+    steps = steps_of(source)[1:]  # The very first is an earlier attempt's, or needs no cut.
+    errors = steps.start[steps.finished & (steps.number == training.first)] - start
+    near: list[int] = errors[abs(errors) < _CLOCK_ERROR_NS].tolist()
+    return start + min(near, key=abs, default=0)
 
 
 def _during(process: Process, start: int, end: int) -> Process:
