@@ -104,6 +104,13 @@ step:
           - pytorch_lightning.loops.training_epoch_loop:_TrainingEpochLoop.on_advance_end
         on_return: end
         finished: self.global_step
+      # The tuner trains for a while, and then puts the weights and the counter back.
+      - target:
+          - lightning.pytorch.tuner.lr_finder:_lr_find
+          - pytorch_lightning.tuner.lr_finder:_lr_find
+          - lightning.pytorch.tuner.batch_size_scaling:_scale_batch_size
+          - pytorch_lightning.tuner.batch_size_scaling:_scale_batch_size
+        on_call: pause
   # Fabric has no counter. This takes over from the torch optimizer, to end steps further out, and
   # from DeepSpeed, whose counter stands still: Fabric steps its optimizer and not its engine.
   - source: Fabric's optimizer
@@ -111,5 +118,4 @@ step:
     marks:
       - target: *fabric_step
         outermost: true
-        on_call: begin
-        on_return: next
+        on_call: update

@@ -137,18 +137,33 @@ rules:
     outermost: true
 
 step:
-  source: the torch optimizer
-  priority: 10
-  marks:
-    - target: torch.optim.optimizer:Optimizer.__init__
-      on_return: arm
-    - target: torch.optim.optimizer:Optimizer.profile_hook_step
-      kind: factory
-      outermost: true
-      on_call: begin
-      on_return: next
-    # An update that the scaler skips is still a turn of the user's loop.
-    - target: torch.amp.grad_scaler:GradScaler.step
-      outermost: true
-      on_call: begin
-      on_return: next
+  - source: the torch optimizer
+    priority: 10
+    marks:
+      - target: torch.optim.optimizer:Optimizer.__init__
+        on_return: arm
+      - target: torch.optim.optimizer:Optimizer.profile_hook_step
+        kind: factory
+        outermost: true
+        on_call: update
+      # An update that the scaler skips is still a turn of the user's loop.
+      - target: torch.amp.grad_scaler:GradScaler.step
+        outermost: true
+        on_call: update
+      - target:
+          - torch.autograd:backward
+          - torch.autograd:grad
+        on_call: backward
+      # These take a step with no gradients, only to make the optimizer's state exist.
+      - target:
+          - torch.distributed.checkpoint.state_dict:_init_optim_state
+          - torch.distributed.optim.named_optimizer:_NamedOptimizer.init_state
+        on_call: pause
+  # A loop that updates its parameters by hand.
+  - source: backward passes
+    priority: 0
+    marks:
+      - target: torch.autograd:backward
+        outermost: true
+        on_call: begin
+        on_return: next

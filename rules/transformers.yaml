@@ -86,5 +86,4 @@ step:
       - target: accelerate.optimizer:AcceleratedOptimizer.step
         when: {self.gradient_state.sync_gradients: true}
         outermost: true
-        on_call: begin
-        on_return: next
+        on_call: update

@@ -13,7 +13,7 @@ from autonvtx.common.spelling import did_you_mean
 from autonvtx.config.rule_file import RuleFile, read_rule_file
 from autonvtx.config.settings import PARSERS, as_text
 from autonvtx.config.sources import Source, builtin_packs, find_sources
-from autonvtx.plan import USER_STEP_PRIORITY, Plan, Settings
+from autonvtx.plan import Plan, Settings
 
 SETTING_NAMES = ("rules", *PARSERS)
 _LIBRARIES = ("wrapt", "nvtx", "packaging")
@@ -40,8 +40,9 @@ def resolve_plan(flags: Mapping[str, object], environ: Mapping[str, str]) -> Pla
     return Plan(
         Settings(windows=values.pop("steps", None), **values),
         tuple(rule for file in files for rule in file.rules),
-        tuple(source for file in files for source in file.step_sources),
+        tuple(source for file in files for source in file.step.sources),
         _libraries(),
+        every=next((file.step.every for file in user_files if file.step.every), None),
     )
 
 
@@ -87,12 +88,7 @@ def _given_values(flags: Mapping[str, object], environ: Mapping[str, str]) -> di
 
 
 def _refuse_rival_step_rules(files: list[RuleFile]) -> None:
-    rivals = {
-        file.source: source.marks[0].selector.origin
-        for file in files
-        for source in file.step_sources
-        if source.priority == USER_STEP_PRIORITY
-    }
+    rivals = {file.source: file.step.origin for file in files if file.step.origin}
     if len(rivals) > 1:
         first, second, *_ = rivals.values()
         raise UsageError(f"{second}: {first} has a step rule too, and only one counts; remove one")

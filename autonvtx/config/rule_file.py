@@ -21,8 +21,8 @@ from autonvtx.config.selectors import (
     read_selectors,
 )
 from autonvtx.config.sources import Source
-from autonvtx.config.step_rules import read_step_sources
-from autonvtx.plan import Rule, StepSource
+from autonvtx.config.step_rules import StepRules, read_step_rules
+from autonvtx.plan import Rule
 
 FILE_KEYS = ("domain", "requires", "rules", "step", "capture")
 RULE_KEYS = (*SELECTOR_KEYS, "name", "domain", "category", "color", "payload", "enabled")
@@ -31,7 +31,7 @@ RULE_KEYS = (*SELECTOR_KEYS, "name", "domain", "category", "color", "payload", "
 class RuleFile(NamedTuple):
     source: Source
     rules: list[Rule]
-    step_sources: list[StepSource]
+    step: StepRules
     capture: dict[str, Any]  # parsed values, by the names in `settings.PARSERS`
 
 
@@ -40,9 +40,9 @@ def read_rule_file(source: Source) -> RuleFile:
     domain = default_domain(os.path.splitext(os.path.basename(source.path))[0])
     if root is None:
         say(f"{source.shown_as} is empty, so it adds no rules")
-        return RuleFile(source, [], [], {})
+        return RuleFile(source, [], StepRules(), {})
     if isinstance(root.value, list):
-        return RuleFile(source, read_function_trace(root, domain), [], {})
+        return RuleFile(source, read_function_trace(root, domain), StepRules(), {})
     _refuse_misplaced_keys(root)
     fields = root.fields("a rule file", (*FILE_KEYS, "$schema"))
     # A block whose every line is commented out.
@@ -54,7 +54,7 @@ def read_rule_file(source: Source) -> RuleFile:
     return RuleFile(
         source,
         [rule for entry in entries for rule in _read_rules(entry, domain, context)],
-        read_step_sources(fields["step"], context) if "step" in fields else [],
+        read_step_rules(fields["step"], context) if "step" in fields else StepRules(),
         _read_capture(fields["capture"]) if "capture" in fields else {},
     )
 

@@ -161,13 +161,15 @@ def _parse_attribute(text: str) -> str:
 
 
 def _read_conditions(node: Node) -> Conditions:
-    conditions = []
+    conditions: list[tuple[str, str | int | bool | None]] = []
     for path, value in node.mapping("when").items():
         try:
             parse_path(path)
         except UsageError as error:
             raise value.error(f"when: {error}") from None
-        if value.plain or not isinstance(value.value, str):
+        if value.is_null:
+            conditions.append((path, None))
+        elif value.plain or not isinstance(value.value, str):
             conditions.append((path, value.read(_parse_literal)))
         else:
             conditions.append((path, value.value))
@@ -181,7 +183,7 @@ def _parse_literal(text: str) -> str | int | bool:
         return int(text)
     if re.fullmatch(r"(?i)yes|no|on|off|none|[-+.]*\d[\d_:.e+-]*|0[xo][\da-f]+", text):
         raise UsageError(
-            f"{text} could be read in several ways; write true, false, a plain whole number, "
+            f"{text} could be read in several ways; write true, false, null, a plain whole number, "
             f'or "{text}" for text'
         )
     return text

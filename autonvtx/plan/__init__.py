@@ -26,6 +26,9 @@ PHASES = (
 TOOLS = ("auto", "nvtx", "nsys", "record", "torch", "accelerator")
 KINDS = ("call", "context", "factory")
 STEP_ACTIONS = ("claim", "arm", "begin", "end", "next")
+# These last for the whole call, so only `on_call` takes them.
+CALL_ACTIONS = ("update", "backward", "pause")
+BEGINS_AT = "begins_at"  # the action of that key: `next`, with the number of the step that begins
 
 # The ranges that autonvtx itself emits.
 OWN_DOMAIN = "autonvtx"
@@ -38,7 +41,7 @@ ALL_MODULE_LEVELS = 1_000_000
 USER_STEP_PRIORITY = 1000
 
 # Argument paths, each with the value that it must equal.
-Conditions = tuple[tuple[str, str | int | bool], ...]
+Conditions = tuple[tuple[str, str | int | bool | None], ...]
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ class StepMark:
 
     Actions: `claim` puts the source in charge; `arm` begins a step at the next data, forward or
     user's range; `begin` begins one unless it is under way; `end` ends it, if the counter has moved
-    or there is none; `next` is `end` and then `begin`.
+    or there is none; `next` is `end` and then `begin`. docs/rules.md also has CALL_ACTIONS.
     """
 
     selector: Selector
@@ -114,6 +117,11 @@ class StepMark:
     number: str | None = None  # argument path of the current step's own number
     stride: str | None = None  # argument path of how far one step moves `finished`, or of a list
 
+    @property
+    def is_whole_step(self) -> bool:
+        """Whether one call is one step, as with a user's `step:` rule."""
+        return (self.on_call, self.on_return) == ("begin", "end") and not self.finished
+
 
 @dataclass(frozen=True)
 class StepSource:
@@ -122,6 +130,19 @@ class StepSource:
     name: str  # for the account, such as "the torch optimizer"
     priority: int
     marks: tuple[StepMark, ...]
+
+    @property
+    def is_guess(self) -> bool:
+        """If another source takes over, this one's steps were set-up, and counting starts again."""
+        return self.priority == 0
+
+    @property
+    def counts_updates(self) -> bool:
+        return any(mark.on_call == "update" for mark in self.marks)
+
+    @property
+    def marks_only_beginnings(self) -> bool:
+        return all(m.on_call in ("next", BEGINS_AT) and not m.on_return for m in self.marks)
 
 
 @dataclass(frozen=True)
@@ -135,6 +156,7 @@ class Plan:
     libraries: tuple[tuple[str, str], ...] = ()
     # Empty until the run has a folder. From then on `settings.out` is that folder.
     run_id: str = ""
+    every: int | None = None  # so many of a source's steps are one
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -158,6 +180,7 @@ class Plan:
             tuple(sources),
             _tuples(data["libraries"]),
             data["run_id"],
+            data.get("every"),
         )
 
     def selectors(self) -> list[Selector]:

@@ -31,6 +31,14 @@ def spans_of(log: ProcessLog) -> list[Span]:
             spans.append(span)
         elif event.get("state") == "opened" and isinstance(step, int):
             spans.append(Span(windows, step, None, event.get("clock_ns", 0), None))
+    if set_up_until := log.latest("recount").get("clock_ns"):
+        spans = [
+            span._replace(first=1, opened_ns=set_up_until)
+            if span.opened_ns < set_up_until
+            else span
+            for span in spans
+            if span.closed_ns is None or span.closed_ns > set_up_until
+        ]
     if spans and spans[-1].closed_ns is None and log.progress.last >= spans[-1].first:
         spans[-1] = spans[-1]._replace(last=log.progress.last)
     return spans

@@ -12,7 +12,7 @@ from autonvtx.common.locations import packs_folder
 from autonvtx.config import function_trace, rule_file, settings, step_rules
 from autonvtx.config.resolve import SETTING_NAMES, resolve_plan, variable_for
 from autonvtx.config.selectors import parse_requirement
-from autonvtx.plan import KINDS, STEP_ACTIONS, TOOLS
+from autonvtx.plan import CALL_ACTIONS, KINDS, STEP_ACTIONS, TOOLS
 from tests.support.jobs import REPOSITORY
 
 SCHEMA = json.loads((REPOSITORY / "docs/rules.schema.json").read_text())
@@ -45,7 +45,7 @@ SAMPLES = {
     "having": (["mark"], ["a.b"]),
     "requires": (["m", "m>=2,<3"], [">=2", 2]),
     "kind": (KINDS, ["other"]),
-    "when": ([{"a.b": 1, "c": True, "d": "x"}], ["a", {"a": 1.5}, {"f()": 1}]),
+    "when": ([{"a.b": 1, "c": True, "d": "x", "e": None}], ["a", {"a": 1.5}, {"f()": 1}]),
     "domain": (["d"], ["autonvtx", ""]),
     "color": (["green", "#76b900", 0x76B900], [True, -1, [1]]),
     "marks": ([MARK], [[], [{"target": "m:f"}], [{**MARK, "finished": "a", "number": "b"}]]),
@@ -55,8 +55,11 @@ SAMPLES = {
     "roles": (["a,b", ["a"]], [[], {"a": 1}]),
     "modules": ([0, 2, True, "all"], [-1, "deep"]),
     "tool": (TOOLS, ["other"]),
-    **dict.fromkeys(("on_call", "on_return"), (STEP_ACTIONS, ["other"])),
-    **dict.fromkeys(("priority", "record_limit_mb"), ([5], [0, "x"])),
+    "on_call": ([*STEP_ACTIONS, *CALL_ACTIONS], ["other", "begins_at"]),
+    "on_return": (STEP_ACTIONS, ["other", *CALL_ACTIONS]),
+    "priority": ([0, 5], [-1, "x"]),
+    "begins_at": ([], ["beside:a_target"]),
+    **dict.fromkeys(("every", "record_limit_mb"), ([5], [0, "x"])),
     **dict.fromkeys(("name", "category", "source", "out"), TEXT),
     **dict.fromkeys(("payload", "number", "finished"), PATH),
     **dict.fromkeys(("subclasses", "outermost", "enabled"), SWITCH),
@@ -100,6 +103,21 @@ def test_schema_and_parser_agree_on_every_key(answers, place):
     assert answers(PLACES[place]({"unknown": 1})) == (False, False)
 
 
+@pytest.mark.parametrize(
+    ("step", "accepted"),
+    [
+        ({"every": 4}, True),
+        ({"begins_at": "m:f", "every": 4, "when": {"a": 1}}, True),
+        ({"begins_at": ["m:f", "m:g"], "number": "it"}, True),
+        ({"every": 4, "when": {"a": 1}}, False),
+        ({"target": "m:f", "every": 4, "number": "it"}, False),
+        ({"begins_at": "f"}, False),
+    ],
+)
+def test_schema_and_parser_agree_on_step_rules_without_a_target(answers, step, accepted):
+    assert answers({"step": step}) == (accepted, accepted)
+
+
 def test_schema_and_parser_agree_on_function_traces(answers):
     functions = ["f", {"function": "g", "color": "0xFF0000"}]
     assert answers([{"module": "m", "functions": functions}]) == (True, True)
@@ -116,6 +134,7 @@ def test_the_manuals_examples_are_valid(validator, load):
 
 def test_the_manual_has_every_key_and_variable():
     keys = {*rule_file.FILE_KEYS, *rule_file.RULE_KEYS, *step_rules.MARK_KEYS}
+    keys |= {*step_rules.STEP_KEYS, *STEP_ACTIONS, *CALL_ACTIONS}
     assert [key for key in keys if f"`{key}`" not in MANUAL] == []
     page = (REPOSITORY / "docs/settings.md").read_text()
     assert [name for name in SETTING_NAMES if variable_for(name) not in page] == []

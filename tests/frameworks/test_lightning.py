@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.framework("lightning", "deepspeed"), pytest.mark.slow]
 SCRIPT = "lightning_training.py"
 ALONE = (
     *("single", "old_name", "resumed", "streamed", "two_optimizers", "over_deepspeed"),
-    *("fabric", "old_name_fabric", "fabric_over_deepspeed"),
+    *("fabric", "old_name_fabric", "fabric_over_deepspeed", "tuned", "old_name_tuned"),
 )
 STRATEGIES = ("ddp_fork", "ddp_spawn", "ddp")
 
@@ -69,12 +69,18 @@ def test_with_two_optimizers_a_window_opens_on_a_number_that_never_comes(recorde
     assert_steps_match(*recorded.of("two_optimizers"), [4])
 
 
+@pytest.mark.parametrize("scenario", ["tuned", "old_name_tuned"])
+def test_the_tuners_trial_runs_are_no_steps(recorded, scenario):
+    assert_steps_match(*recorded.of(scenario))
+
+
 @pytest.mark.parametrize("scenario", ["fabric", "old_name_fabric"])
 def test_fabric(recorded, scenario):
     (outcome,) = recorded.of(scenario)
     assert_steps_match(outcome)
     assert outcome.phases(4, "lightning") == TRAINING_PHASES
     assert outcome.names(4, "lightning")["Fabric.fetch"] == 2
+    assert outcome.names(4, "lightning")["Fabric.optimizer_step"] == 2
 
 
 def test_over_deepspeed_each_step_and_its_time_count_once(recorded):

@@ -27,7 +27,14 @@ def plain(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
-    return Launch(tmp_path_factory, *torchrun(), SCRIPT, *SCENARIOS, options=("--steps", WINDOWS))
+    command = [*torchrun(), SCRIPT, "no_training", *SCENARIOS]
+    return Launch(tmp_path_factory, *command, options=("--steps", WINDOWS))
+
+
+def test_updates_that_are_no_training_are_no_steps(recorded):
+    for outcome in recorded.of("no_training", ranks=2):
+        assert_steps_match(outcome)
+        assert outcome.names(3, "torch")["optimizer.step"] > 1
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)

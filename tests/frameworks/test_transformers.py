@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.framework("transformers", "accelerate", "deepspeed"), 
 
 SCRIPT = "transformers_training.py"
 SCENARIOS = (
-    *("fresh", "resumed", "accelerated", "dispatched"),
+    *("fresh", "resumed", "accelerated", "dispatched", "two_optimizers"),
     *("accelerated_deepspeed", "over_deepspeed"),
 )
 
@@ -73,6 +73,12 @@ def test_accelerate_counts_only_the_calls_that_update(recorded, scenario, source
     for step in (1, 3, 4):
         assert outcome.phases(step) >= TRAINING_PHASES
         assert outcome.names(step, "transformers")["fetch"] == 2
+
+
+def test_accelerates_optimizers_share_the_step_whose_gradients_they_apply(recorded):
+    (outcome,) = recorded.of("two_optimizers")
+    assert_steps_match(outcome)
+    assert [outcome.names(step, "torch")["optimizer.step"] for step in (1, 3, 4)] == [2, 2, 2]
 
 
 def test_over_deepspeed_the_update_is_not_part_of_backward(recorded):

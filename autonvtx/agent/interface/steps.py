@@ -43,8 +43,10 @@ class Steps:
         """Does what an `arm` mark of that pack would, for a call that was made before we came."""
         session = self._session()
         for source in self._plan.step_sources:
-            if source.marks[0].selector.pack == pack and session.counter.claim(source):
-                session.arming.arm(lambda: UNKNOWN)
+            first = source.marks[0]
+            is_meant = first.selector.pack == pack and first.on_return == "arm"
+            if is_meant and session.counting.claim(source):
+                session.counting.arming.arm(lambda: UNKNOWN)
 
     def listen(self, begun: StepBegins, ending: StepEnds, ended: StepEnds) -> Callable[[], None]:
         """Returns the function that stops it.

@@ -121,7 +121,7 @@ def condition(when: Conditions, receiver: Any, function: Any) -> Condition | Non
             if receiver is not None and not _is_received_by(args[0], receiver):
                 return False
             return all(
-                isinstance(value := read(args, kwargs), str | int) and value == expected
+                isinstance(value := read(args, kwargs), str | int | None) and value == expected
                 for read, expected in expectations
             )
         except Exception:

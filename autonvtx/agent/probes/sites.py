@@ -50,7 +50,7 @@ class Site:
     - None: the call goes straight on.
     - The probe that emits its range, while the gate is open.
     - The site itself, whose `enter` takes the slow way. That is for a first call, for a function
-      with step marks, and for any call while the gate has watchers.
+      with step marks, for a call that something waits for, and while the gate has watchers.
     """
 
     __slots__ = (
@@ -65,6 +65,7 @@ class Site:
         "probe",
         "ranged",
         "shape",
+        "waiting",
     )
     reads_arguments, is_nested = True, None
 
@@ -88,14 +89,20 @@ class Site:
         """Drops the probes, so that the next call makes them anew."""
         self.marks: list[Probe] | None = None
         self.ranged: list[Probe | None] = []  # the range's probe, once it is made
+        self.waiting: tuple[Callable[[], None], ...] = ()
         self.probe: Any = self if self.gate.maker else None
+
+    def before_next_call(self, action: Callable[[], None]) -> None:
+        if action not in self.waiting and self.gate.maker:
+            self.waiting += (action,)
+            self.probe = self
 
     def choose_probe(self) -> None:
         gate = self.gate
         emitting = None
         while emitting is not gate.emitting:  # Another thread may flip the gate meanwhile.
             emitting = gate.emitting
-            if self.marks != [] or gate.watchers or (emitting and not self.ranged):
+            if self.marks != [] or gate.watchers or self.waiting or (emitting and not self.ranged):
                 self.probe = self if gate.maker else None
             else:
                 self.probe = self.ranged[0] if emitting else None
@@ -111,6 +118,10 @@ class Site:
         try:
             for watcher in gate.watchers:
                 watcher(self)
+            if self.waiting:
+                waiting, self.waiting = self.waiting, ()
+                for action in waiting:
+                    action()
             if (marks := self.marks) is None:
                 marks = self.marks = maker.step_probes(self)
             # Marks come first: one may open the window that this very call belongs in.
@@ -176,9 +187,11 @@ class Gate:
         self.watchers: tuple[Watcher, ...] = ()
         self.on_change: tuple[Callable[[bool], None], ...] = ()  # each is given `emitting`
         self.busy: set[int] = set()  # threads that are in the agent's own code
+        self.sites_made = 0
         self._sites: set[weakref.ref[Site]] = set()
 
     def add(self, site: Site) -> None:
+        self.sites_made += 1
         self._sites.add(weakref.ref(site, self._sites.discard))
 
     def sites(self) -> list[Site]:

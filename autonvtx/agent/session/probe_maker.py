@@ -12,9 +12,8 @@ from autonvtx.agent.probes.sites import Binding, Site
 from autonvtx.agent.sinks.no_grad import marking_no_grad
 from autonvtx.agent.sinks.rule_ranges import range_probe
 from autonvtx.agent.sinks.sink import Sink, prepare_all
-from autonvtx.agent.steps.arming import Arming
-from autonvtx.agent.steps.counter import StepCounter
-from autonvtx.agent.steps.marks import MarkProbe
+from autonvtx.agent.steps.counting import Counting
+from autonvtx.agent.steps.marks import mark_probe
 from autonvtx.plan import Plan
 
 # Ranges that may span an `await`, a `yield` or a change of thread.
@@ -23,14 +22,9 @@ OVERLAPPING_SHAPES = ("coroutine", "returns coroutine", "async generator", "cont
 
 class ProbeMaker:
     def __init__(
-        self,
-        plan: Plan,
-        sinks: Sequence[Sink],
-        counter: StepCounter,
-        arming: Arming,
-        journal: Journal,
+        self, plan: Plan, sinks: Sequence[Sink], counting: Counting, journal: Journal
     ) -> None:
-        self._plan, self._counter, self._arming, self._journal = plan, counter, arming, journal
+        self._plan, self._counting, self._journal = plan, counting, journal
         self._prepare = functools.partial(prepare_all, sinks)
         self._selectors = plan.selectors()  # the rules' first, and then the marks'
         self._marks = [(source, mark) for source in plan.step_sources for mark in source.marks]
@@ -73,10 +67,8 @@ class ProbeMaker:
 
     def _mark_probe(self, site: Site, index: int, binding: Binding) -> Probe | None:
         source, mark = self._marks[index - len(self._plan.rules)]
-        counter, arm = self._counter, self._arming.arm
-        if counter.is_outranked(source):
+        if (probe := mark_probe(source, mark, site, self._counting)) is None:
             return None
-        probe = MarkProbe(source, mark, site.function, counter, self._journal, arm).probe()
         if mark.selector.outermost:
             probe = probes.outermost_only(probe, self._nesting(source.name))
         return probes.first_that_applies([(self._condition(site, index, binding), probe)])

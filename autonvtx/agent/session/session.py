@@ -16,9 +16,9 @@ from autonvtx.agent.profilers.cuda_use import CudaUse
 from autonvtx.agent.session.probe_maker import ProbeMaker
 from autonvtx.agent.session.tools import make_tool, tool_name
 from autonvtx.agent.sinks.gc_ranges import GcRanges
-from autonvtx.agent.steps.arming import Arming
 from autonvtx.agent.steps.attempts import Attempts, earlier_launches
 from autonvtx.agent.steps.counter import StepCounter
+from autonvtx.agent.steps.counting import Counting
 from autonvtx.agent.steps.following import ParentFollower
 from autonvtx.agent.steps.milestones import Milestones
 from autonvtx.agent.steps.progress import ProgressWriter
@@ -55,8 +55,8 @@ class Session:
 
         priority: float = parent.counter.priority if parent else _priority_of_users_rule(plan)
         self.counter: StepCounter = StepCounter(journal, priority)
-        self.arming = Arming(self.counter, gate, plan.rules)
-        gate.reset(ProbeMaker(plan, self.sinks, self.counter, self.arming, journal))
+        self.counting = Counting(plan, self.counter, gate, identity, journal)
+        gate.reset(ProbeMaker(plan, self.sinks, self.counting, journal))
         self._gc_ranges = GcRanges(self.sinks, identity, journal)
         if any(rule.selector.pack for rule in plan.rules):  # They go with the built-in ranges.
             gate.on_change += (self._gc_ranges.gate_changes,)
@@ -107,6 +107,9 @@ class Session:
             counter.on_begin += (self.sampling.step_range_has_begun,)
         counter.on_begin += (self._progress.step_begins,)
         counter.on_end += (self._progress.step_ends, self._cuda_use.step_ends)
+        counter.on_recount = (self._windows.recount, self._progress.recount)
+        counter.on_recount += (self.attempts.recount, self._milestones.recount)
+        self.counting.listen()
 
     def leave_windows(self) -> None:
         """Closes any open window. No other rank waits for this process until its next step."""
@@ -117,9 +120,8 @@ class Session:
 
     def close(self) -> None:
         self._gc_ranges.close()
-        self.counter.abandon()
-        self.counter.retire()
         self.control.is_final = not threading.main_thread().is_alive()
+        self.counting.close()
         self.leave_windows()
         self.sampling.stop()
         if self.journal.is_open:
@@ -130,7 +132,7 @@ class Session:
 
     def abandon(self) -> None:
         """In a forked child: calls under way still hold parts of this, the parent's session."""
-        self.counter.retire()
+        self.counting.retire()
         self._gc_ranges.close()
         self.journal.close()
         for sink in self.sinks:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from autonvtx.agent.probes.sites import Gate, Site
+from autonvtx.agent.steps.calls import OpenCalls
 from autonvtx.agent.steps.counter import Reading, StepCounter
 from autonvtx.plan import Rule
 
@@ -17,8 +18,10 @@ _ALSO_IN_SET_UP = ("data.start", "data.stop", "tokenize")
 
 
 class Arming:
-    def __init__(self, counter: StepCounter, gate: Gate, rules: Sequence[Rule]) -> None:
-        self._counter, self._gate, self._rules = counter, gate, rules
+    def __init__(
+        self, counter: StepCounter, gate: Gate, rules: Sequence[Rule], pauses: OpenCalls
+    ) -> None:
+        self._counter, self._gate, self._rules, self._pauses = counter, gate, rules, pauses
 
     def arm(self, read: Callable[[], Reading]) -> None:
         """`read` gives the framework's counter when the step begins."""
@@ -29,6 +32,8 @@ class Arming:
         read = self._counter.armed
         if read is None:  # The step has begun, or another source has taken charge.
             self._gate.unwatch(self._before_call)
+        elif self._pauses.enclose_this_thread():
+            pass
         elif any(self._begins_a_step(index) for index, _ in site.selected()):
             self._counter.begin(read())
 

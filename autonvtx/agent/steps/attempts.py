@@ -39,6 +39,10 @@ class Attempts:
         self._has_new_model = False
         self._journal.event("attempt", cause=NEW_MODEL, withdrawn=True)
 
+    def recount(self, guessed: int) -> None:
+        self._finished = self._model_since = 0
+        self._last, self._has_new_model = -1, False
+
     def step_begins(self, step: Step) -> None:
         self._began_ns = monotonic_ns()
 

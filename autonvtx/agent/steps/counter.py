@@ -67,7 +67,9 @@ class StepCounter:
         # While a step waits for its first range: what reads the counter then. See `Arming`.
         self.armed: Callable[[], Reading] | None = None
         # The listeners, in the order in which they are told.
-        self.on_claim: tuple[Callable[[], None], ...] = ()
+        self.on_claim: tuple[Callable[[], object], ...] = ()
+        # Given how many steps a guess had counted before a better source came.
+        self.on_recount: tuple[Callable[[int], None], ...] = ()
         self.on_begin: tuple[StepBegins, ...] = ()
         self.on_end: tuple[StepEnds, ...] = ()
         self._journal = journal
@@ -82,11 +84,21 @@ class StepCounter:
         if source is not self.source:
             if self.retired or self.is_outranked(source):
                 return False
+            if self.source and self.source.is_guess:
+                self._recount()
             self.source, self.priority, self.armed = source, source.priority, None
             self._stride, self._at_begin = _Stride(), UNKNOWN
             for listener in self.on_claim:
                 listener()
         return True
+
+    def _recount(self) -> None:
+        """What was taken for steps was set-up, such as a warm-up before the optimizer is made."""
+        with self._lock:
+            self.abandon()
+            executed, self.executed, self._last = self.executed, 0, 0
+            for listener in self.on_recount:
+                listener(executed)
 
     def is_outranked(self, source: StepSource) -> bool:
         return self.priority > source.priority
@@ -141,10 +153,10 @@ class StepCounter:
                 listener(step, finished, True)
             return True
 
-    def end_and_begin(self, reading: Reading, following: Reading) -> None:
+    def end_and_begin(self, reading: Reading = UNKNOWN, following: Reading = UNKNOWN) -> None:
         """At once, or another thread's call would find no step to end, and count for nothing."""
         with self._lock:
-            if self.end(reading):
+            if self.step is None or self.end(reading):
                 self.begin(following)
 
     def abandon(self) -> None:

@@ -8,39 +8,60 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable
+from threading import get_ident
 from types import FunctionType
 from typing import Any
 
-from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes import Args, Kwargs, Probe, arguments
-from autonvtx.agent.steps.counter import UNKNOWN, Reading, StepCounter
-from autonvtx.plan import StepMark, StepSource
+from autonvtx.agent.probes.sites import Site
+from autonvtx.agent.steps.counter import UNKNOWN, Reading
+from autonvtx.agent.steps.counting import Counting
+from autonvtx.plan import BEGINS_AT, StepMark, StepSource
 from autonvtx.plan.expressions import parse_path
 
 Call = tuple[Args, Kwargs, Reading]
 
 
+def mark_probe(source: StepSource, mark: StepMark, site: Site, counting: Counting) -> Probe | None:
+    """`pause` and `backward` hold for whichever source is in charge."""
+    if mark.on_call == "pause":
+        pauses = counting.pauses
+        return Probe(
+            lambda args, kwargs: pauses.append(get_ident()),
+            lambda _: pauses.remove(get_ident()),
+            reads_arguments=True,
+        )
+    if mark.on_call == "backward":
+        return _backward_probe(counting)
+    if counting.counter.is_outranked(source):
+        return None
+    return MarkProbe(source, mark, site, counting).probe()
+
+
+def _backward_probe(counting: Counting) -> Probe:
+    updates = counting.updates
+    return Probe(
+        lambda args, kwargs: updates.backward_begins(),
+        lambda _: updates.backward_ends(True),
+        lambda _: updates.backward_ends(False),
+        reads_arguments=True,
+    )
+
+
 class MarkProbe:
     """Reads the framework's counter, and does the mark's `on_call` and `on_return` actions."""
 
-    def __init__(
-        self,
-        source: StepSource,
-        mark: StepMark,
-        function: Any,
-        counter: StepCounter,
-        journal: Journal,
-        arm: Callable[[Callable[[], Reading]], None],
-    ) -> None:
-        self._source, self._mark = source, mark
-        self._counter, self._journal, self._arm = counter, journal, arm
+    def __init__(self, source: StepSource, mark: StepMark, site: Site, counting: Counting) -> None:
+        self._source, self._mark, self._site = source, mark, weakref.ref(site)
+        self._counting, self._counter, self._journal = counting, counting.counter, counting.journal
+        function = site.function
+        self._read_optimizer = _optimizer_reader(function) if mark.on_call == "update" else None
         self._paths = mark.finished, mark.number, mark.stride
         self._has_counter = any(self._paths)
         self._readers = [path and arguments.reader(path, function) for path in self._paths]
         # Whether the counter is kept in an object, as `self.global_step` is. A job may have two.
         self._has_owner = bool(mark.finished and parse_path(mark.finished).lookups)
-        # Whether one call is one step, as with a user's `step:` rule.
-        self._whole_step = (mark.on_call, mark.on_return) == ("begin", "end") and not mark.finished
+        self._whole_step = mark.is_whole_step
         self._one_call = threading.Lock()
         # How much a call adds to `number`, as by `self.step += 1`. A step's number is the value
         # after the call, but it is needed before. So we expect each call to add what the last one
@@ -52,6 +73,10 @@ class MarkProbe:
 
     def _enter(self, args: Args, kwargs: Kwargs) -> Call | None:
         if self._counter.priority > self._source.priority:
+            if site := self._site():
+                site.marks = None  # They are made anew, without this one.
+            return None
+        if self._counting.pauses and self._counting.pauses.enclose_this_thread():
             return None
         if self._whole_step and not self._one_call.acquire(blocking=False):
             text = "calls of the step rule overlapped; those that began during another are no steps"
@@ -66,7 +91,9 @@ class MarkProbe:
         return args, kwargs, reading
 
     def _leave(self, call: Call | None) -> None:
-        if call and self._mark.on_return:
+        if call and self._read_optimizer:
+            self._act("updated", UNKNOWN, call[0], call[1])
+        elif call and self._mark.on_return:
             args, kwargs, before = call
             reading = self._read(args, kwargs) if self._has_counter else UNKNOWN
             if before.number is not None and reading.number is not None:
@@ -81,14 +108,23 @@ class MarkProbe:
             self._one_call.release()
 
     def _act(self, action: str, reading: Reading, args: Args, kwargs: Kwargs) -> None:
-        """Does one of `plan.STEP_ACTIONS`, or "fail" for a whole step's call that raised."""
+        """Does one of `plan.STEP_ACTIONS`, or what follows from one: "updated" or "fail"."""
         counter = self._counter
         try:
             takes_over = counter.source is not self._source
-            if takes_over and not counter.claim(self._source):
+            if takes_over and not self._counting.claim(self._source):
                 return
             if action == "begin":
                 counter.begin(reading)
+            elif self._read_optimizer:
+                updates, optimizer = self._counting.updates, self._read_optimizer(args, kwargs)
+                if action == "updated":
+                    updates.update_ends(optimizer)
+                else:
+                    updates.update_begins(optimizer)
+                    counter.begin()
+            elif action == BEGINS_AT:
+                counter.end_and_begin(UNKNOWN, reading)
             elif action == "next":
                 # `number` is that of the step that ends, so the next must not begin under it.
                 following = reading if reading.number is None else reading._replace(number=None)
@@ -98,7 +134,9 @@ class MarkProbe:
             elif action == "fail":
                 counter.end(finished=False)
             elif action == "arm":
-                self._arm(self._later(reading, args, kwargs))
+                self._counting.arming.arm(self._later(reading, args, kwargs))
+                if args and self._source.counts_updates:
+                    self._counting.updates.optimizer_made(args[0])
             elif action == "claim":
                 if takes_over:
                     counter.abandon()  # What the other source took for a step was only set-up.
@@ -138,6 +176,14 @@ class MarkProbe:
         finished, number, stride = values
         owner = id(args[0]) if args and finished is not None and self._has_owner else None
         return Reading(finished, number, stride, owner)
+
+
+def _optimizer_reader(function: Any) -> arguments.Reader:
+    """The argument `optimizer`, as of a gradient scaler's `step`, or else the first."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code and "optimizer" in code.co_varnames[: code.co_argcount]:
+        return arguments.reader("optimizer", function)
+    return lambda args, kwargs: args[0] if args else None
 
 
 def _as_count(value: Any) -> int:

@@ -35,6 +35,11 @@ class Milestones:
             if now >= self._next_look:
                 self._look(now)
 
+    def recount(self, guessed: int) -> None:
+        """The steps so far were set-up. Readers leave out the milestones before that event."""
+        self._finished = self._in_steps = self._first_end = self._written = 0
+        self._next_look = self._next_write = 0
+
     def close(self) -> None:
         """Without the memory, of which the job may have freed much since its last step."""
         if self._written < self._finished:

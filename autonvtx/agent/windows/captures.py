@@ -24,6 +24,10 @@ class Captures:
         self._set_windows(self._windows)
 
     @property
+    def is_running(self) -> bool:
+        return self._control.is_running
+
+    @property
     def calls_captured(self) -> int | None:
         """In the latest window. None if that is captured as a whole."""
         return self._calls_captured if self._by_call else None

@@ -9,6 +9,7 @@ from autonvtx.agent.steps.counter import Step
 from autonvtx.agent.windows.captures import Captures
 from autonvtx.agent.windows.sampling import Sampling
 from autonvtx.agent.windows.schedule import Change, Schedule
+from autonvtx.nsys.command import captures_once
 from autonvtx.run_folder.layout import NO_STEP
 
 
@@ -43,6 +44,21 @@ class Windows:
                 self._finished, self._last = self._finished + 1, step.number
         if counts and self._schedule.captured:
             self._apply(self._schedule.step_ends(step), step.number)
+
+    def recount(self, guessed: int) -> None:
+        """The steps so far were set-up. A running profiler runs on: it may not start twice."""
+        self._finished, self._last = 0, None
+        if not self._captures.is_running:
+            self.close()
+        closed, settings = self._schedule.start_over(), self._journal.plan.settings
+        if closed and settings.tool != "record" and self._identity.selected:
+            is_spent = settings.tool == "nsys" and captures_once(settings)
+            outcome = "nsys takes only one capture" if is_spent else "it was opened again"
+            text = (
+                f"window {', '.join(map(str, closed))} first fell on {guessed} backward passes "
+                f"before the training, and {outcome}; a window after step {guessed} avoids that"
+            )
+            self._journal.note("steps", text, failure=is_spent)
 
     def close(self) -> None:
         """Closes any open window before its time."""

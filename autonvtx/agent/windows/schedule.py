@@ -20,13 +20,15 @@ class Change(NamedTuple):
 
 
 class Schedule:
-    """Each window opens at most once, and `opened` and `closed` strictly alternate.
+    """Short of `start_over`, each window opens at most once. `opened` and `closed` alternate.
 
     Windows that overlap open with the first of them and close with the last.
     """
 
     def __init__(self, windows: Iterable[Window]) -> None:
         self._pending = list(windows)
+        self._used: list[Window] = []
+        self._early: list[Window] = []  # open before their first step
         self._active: list[Window] = []
         self.captured: list[Window] = []  # all that share the open capture
 
@@ -55,7 +57,8 @@ class Schedule:
     def step_begins(self, step: Step) -> list[Change]:
         changes = []
         if self.captured:
-            self._active = [window for window in self._active if _holds(window, step)]
+            self._early = [w for w in self._early if step.position(w) < w.first]
+            self._active = [w for w in self._active if _holds(w, step) or w in self._early]
             changes = self._close_if_done()
         due = []
         for window in self._pending:
@@ -73,7 +76,18 @@ class Schedule:
                 changes.append(Change("opened", tuple(opening)))
             self._active += opening
             self.captured += opening
+            self._used += opening
         return changes
+
+    def start_over(self) -> list[Window]:
+        """Steps count from 1 again. Returns the windows that had closed, and now open once more.
+
+        One that is open stays so until its last step.
+        """
+        closed = [window for window in self._used if window not in self._active]
+        self._pending += closed
+        self._used, self._early = [], list(self._active)
+        return closed
 
     def step_ends(self, step: Step) -> list[Change]:
         self._active = [w for w in self._active if w.last is None or step.position(w) < w.last]

@@ -102,6 +102,33 @@ def two_optimizers():
     trainer(**options).fit(Adversarial(), batches(5))
 
 
+def tuned_with(package, base):
+    class Tuned(base):
+        lr, batch_size, is_trial = 0.001, 2, True
+
+        def training_step(self, batch, index):
+            loss = self.layer(batch).square().sum()
+            return loss if self.is_trial else witness(self.global_step + 1, loss)
+
+        def train_dataloader(self):
+            return batches(10)
+
+    model, fitter = Tuned(), trainer(package, default_root_dir=package.__name__)
+    tuner = package.tuner.Tuner(fitter)
+    tuner.scale_batch_size(model, max_trials=2)
+    tuner.lr_find(model, num_training=6, update_attr=False)
+    model.is_trial = False
+    fitter.fit(model)
+
+
+def tuned():
+    tuned_with(lightning.pytorch, Model)
+
+
+def old_name_tuned():
+    tuned_with(pytorch_lightning, OldNameModel)
+
+
 def on_two_ranks(strategy):
     trainer(strategy=strategy, devices=2).fit(Model(strategy), batches(10), batches(2))
 
@@ -138,13 +165,15 @@ def over_deepspeed():
 def with_fabric(package):
     fabric = package.Fabric(accelerator="cpu", devices=1)
     layer = torch.nn.Linear(4, 1)
-    model, optimizer = fabric.setup(layer, torch.optim.AdamW(layer.parameters()))
+    optimizers = torch.optim.AdamW([layer.weight]), torch.optim.SGD([layer.bias])
+    model, optimizer, for_bias = fabric.setup(layer, *optimizers)
     for index, batch in enumerate(fabric.setup_dataloaders(batches(10))):
         fabric.backward(witness(index // 2 + 1, model(batch).square().sum()))
         if index % 2:
             fabric.clip_gradients(model, optimizer, max_norm=1.0)
             optimizer.step()
-            optimizer.zero_grad()
+            for_bias.step()
+            model.zero_grad()
         if index == 4:
             fabric.save("fabric.ckpt", {"model": model})
             fabric.load("fabric.ckpt", {"model": model})
@@ -186,4 +215,5 @@ if __name__ == "__main__":
     main(
         *(single, old_name, resumed, streamed, two_optimizers, over_deepspeed),
         *(ddp, ddp_spawn, ddp_fork, fabric, old_name_fabric, fabric_over_deepspeed),
+        *(tuned, old_name_tuned),
     )

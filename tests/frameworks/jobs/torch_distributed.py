@@ -6,8 +6,10 @@ import torch.distributed.checkpoint as dcp
 from scenarios import join_group, main, witness
 from torch import nn
 from torch._dynamo.testing import CompileCounter
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim.named_optimizer import _NamedOptimizer
 from torch.utils.data import DataLoader
 
 
@@ -65,6 +67,19 @@ def fsdp2():
     train(model, in_step_3=save_and_load)
 
 
+def no_training():
+    """State-dict helpers step an optimizer, and a penalty's gradient is no update."""
+    join_group("no_training")
+    model = network()
+
+    def look():
+        get_state_dict(model, torch.optim.SGD(model.parameters()))
+        _NamedOptimizer(dict(model.named_parameters()), torch.optim.SGD).init_state()
+        torch.autograd.grad(model[0].bias.sum(), model[0].bias)
+
+    train(model, in_step_3=look)
+
+
 def collectives():
     """Each call has a size of its own."""
     join_group("collectives")
@@ -110,4 +125,4 @@ def compiled():
 
 
 if __name__ == "__main__":
-    main(ddp, fsdp1, fsdp2, collectives, compiled)
+    main(ddp, fsdp1, fsdp2, collectives, compiled, no_training)

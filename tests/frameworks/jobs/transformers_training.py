@@ -83,6 +83,19 @@ def with_accelerate(name, **options):
             accelerator.load_state(name)
 
 
+def two_optimizers():
+    accelerator, layer = accelerate.Accelerator(cpu=True), Model(4, 1)
+    model, loader, *optimizers = accelerator.prepare(
+        *(layer, DataLoader(samples(5), batch_size=2)),
+        *(torch.optim.AdamW([layer.weight]), torch.optim.SGD([layer.bias])),
+    )
+    for step, batch in enumerate(loader, start=1):
+        accelerator.backward(witness(step, model(**batch)["loss"]))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 def accelerated():
     with_accelerate("accelerated", cpu=True)
 
@@ -98,4 +111,12 @@ def accelerated_deepspeed():
 
 
 if __name__ == "__main__":
-    main(fresh, resumed, over_deepspeed, accelerated, dispatched, accelerated_deepspeed)
+    main(
+        two_optimizers,
+        fresh,
+        resumed,
+        over_deepspeed,
+        accelerated,
+        dispatched,
+        accelerated_deepspeed,
+    )

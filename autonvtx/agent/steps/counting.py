@@ -1,0 +1,64 @@
+"""All that step marks act on in one process, in front of the counter of the job's steps."""
+
+from __future__ import annotations
+
+import sys
+import threading
+
+from autonvtx.agent.base.identity import Identity
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.probes.sites import Gate
+from autonvtx.agent.steps.arming import Arming
+from autonvtx.agent.steps.calls import OpenCalls
+from autonvtx.agent.steps.counter import StepCounter
+from autonvtx.agent.steps.doubts import Cycle, Sliver, note_unused_optimizer
+from autonvtx.agent.steps.grouping import Grouping
+from autonvtx.agent.steps.phase_calls import PhaseCalls
+from autonvtx.agent.steps.updates import Updates
+from autonvtx.plan import Plan, StepSource
+
+
+class Counting:
+    def __init__(
+        self, plan: Plan, steps: StepCounter, gate: Gate, identity: Identity, journal: Journal
+    ) -> None:
+        self._plan, self._steps, self._gate = plan, steps, gate
+        self._identity, self.journal = identity, journal
+        # The one that marks drive.
+        self.counter = Grouping(steps, plan.every, journal).parts if plan.every else steps
+        self.pauses = OpenCalls()
+        self.arming = Arming(self.counter, gate, plan.rules, self.pauses)
+        self.updates = Updates(self.counter, PhaseCalls(gate, plan.rules, "data", "forward"))
+        self._doubts: list[Cycle | Sliver] = []
+
+    def listen(self) -> None:
+        """A user who wrote `every` has said what a turn is, and needs no advice."""
+        if not self._plan.every:
+            rollouts = PhaseCalls(self._gate, self._plan.rules, "rollout")
+            self._doubts = [Cycle(self._steps, self.updates, rollouts, self.journal)]
+            if any(source.marks[0].is_whole_step for source in self._plan.step_sources):
+                self._doubts.append(Sliver(self._steps, self.journal))
+
+    def claim(self, source: StepSource) -> bool:
+        # A helper that works out gradients for its parent goes on following that parent's steps.
+        is_helper = self._identity.follows is not None
+        return not (source.is_guess and is_helper) and self.counter.claim(source)
+
+    def close(self) -> None:
+        """Where only the next step would end one, the job's own end finishes the last."""
+        source, before = self.counter.source, self._steps.executed
+        raised = hasattr(sys, "last_value") and not threading.main_thread().is_alive()
+        if self.updates.is_holding() or (source and source.marks_only_beginnings and not raised):
+            number = self._steps.step.number if self._steps.step else None
+            self.counter.end()
+            if self._steps.executed > before:
+                self.journal.event("open_end", step=number)
+        for doubt in self._doubts:
+            doubt.judge()
+        note_unused_optimizer(self.counter, self.updates, self.journal)
+        self._steps.abandon()
+        self.retire()
+
+    def retire(self) -> None:
+        self.counter.retire()
+        self._steps.retire()
