@@ -35,7 +35,6 @@ test-pythons:
 bench: $(VENV)/.tests $(VENV)/.frameworks nsys
 	$(BIN)/python -m benchmarks
 	$(BIN)/python benchmarks/ray_call.py
-	$(BIN)/python benchmarks/report_scale.py
 
 bench-quick: $(VENV)/.tests $(VENV)/.frameworks nsys
 	$(BIN)/python -m benchmarks --quick
