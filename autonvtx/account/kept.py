@@ -111,7 +111,7 @@ def _recorded(process: Process, span: Span, stored: Stored) -> list[int]:
     """By time: numbers can repeat, or turn out other than the one that opened the window."""
     records = stored.records(process)
     closed_ns = float("inf") if span.closed_ns is None else span.closed_ns
-    steps = records.steps if records else []
+    steps = zip(records.ends, records.numbers, strict=True) if records else []
     return [number for end, number in steps if span.opened_ns <= end <= closed_ns]
 
 
@@ -126,7 +126,7 @@ def _profiled(process: Process, span: Span, stored: Stored) -> list[int]:
         before = sum(counts[: spans.index(span)])
         return everything[before : before + counts[spans.index(span)]]
     if records := stored.records(process):
-        everything = with_first_corrected(everything, [number for _, number in records.steps])
+        everything = with_first_corrected(everything, list(records.numbers))
     low, high = sorted((span.first, span.last or 0))
     known = set(recorded)
     return [number for number in everything if number in known or low <= number <= high]

@@ -58,6 +58,7 @@ def break_down(
     steps = steps_of(process.source)
     breakdown = Breakdown(process, steps, _warm_up_end(process, steps, leaders))
     spans = process.source.spans()
+    sums: Array = np.array(0)
     for span, at in with_progress(
         list(zip(spans, steps.around(spans), strict=True)), "summarising", "pieces"
     ):
@@ -75,7 +76,8 @@ def break_down(
         if len(piece.gpu):
             tables |= gpu.time_by_phase(piece, phases, cut)
         _add_tables(breakdown, at, phases.names, tables)
-        _add_ranges(breakdown, totals, piece, began_here, phases, cut, at.start)
+        sums = sums + _add_ranges(breakdown, piece, began_here, phases, cut, at.start)
+    totals.add(piece.labels, *sums)
     return breakdown
 
 
@@ -102,17 +104,17 @@ def _add_tables(
 
 def _add_ranges(
     breakdown: Breakdown,
-    totals: Totals,
     piece: Activity,
     began_here: Array,
     phases: PhaseMap,
     steps: Steps,
     first_step: int,
-) -> None:
+) -> Array:
+    """Returns the piece's totals for each label: in all, and after the warm-up."""
     work, size, warm = piece.is_work(), len(piece.labels), breakdown.warm_up_end
     ranges = piece.ranges.compress(work)
     start, end, label = ranges["start"], ranges["end"], ranges["label"].astype(np.intp)
-    whole, steady = np.zeros((2, size, GPU_OWN + 1))
+    whole, steady = sums = np.zeros((2, size, GPU_OWN + 1))
     by_call = {CALLS: began_here[work]}
     if len(piece.gpu):
         total, own = gpu.time_by_range(piece, phases)
@@ -133,7 +135,7 @@ def _add_ranges(
         if (keep := step != NONE).any():
             cells = (step[keep] + first_step, label[owner[keep]], lengths[keep])
             breakdown.own_by_step.append(OwnCells(piece.labels, *cells))
-    totals.add(piece.labels, whole, steady)
+    return sums
 
 
 def _host_tables(steps: Steps, phases: PhaseMap) -> dict[str, Array]:

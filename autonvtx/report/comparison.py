@@ -106,20 +106,24 @@ class _Costs:
         known = _gap_is_known(group)
         if with_gaps and group.has_gaps and known.sum() > 1:
             self._steps = known  # A window's first step would pass for a cheap one.
-        self._gaps = np.nan_to_num(group.by_step(BETWEEN)) * with_gaps
-        self._host = group.by_step(HOST) + self._gaps
+        self._host, self._gaps = group.by_step(HOST), group.by_step(BETWEEN)
+        self._with_gaps = with_gaps
         self.labels: dict[str, list[Label]] = {}
         for label in group.own_by_step:
             self.labels.setdefault(str(label), []).append(label)
 
     def step(self) -> Series:
-        return self._series(self._host.sum(axis=1))
+        return self._series(self._host.sum(axis=1) + self._counted(self._gaps.sum(axis=1)))
 
     def gap(self) -> Series:
-        return self._series(self._gaps.sum(axis=1))
+        return self._series(self._counted(self._gaps.sum(axis=1)))
 
     def phase(self, name: str) -> Series:
-        return self._series(self._column(self._host, name))
+        gaps = self._counted(self._column(self._gaps, name))
+        return self._series(self._column(self._host, name) + gaps)
+
+    def _counted(self, gaps: Array) -> Array:
+        return np.nan_to_num(gaps) if self._with_gaps else np.zeros(len(gaps))
 
     def range(self, name: str) -> Series:
         rows = (self._group.own_by_step[label] for label in self.labels.get(name, []))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -64,6 +65,18 @@ UNFINISHED = Label(OWN_DOMAIN, None, UNFINISHED_STEP, "int", overlaps=True)
 NO_GRAD_MARK = Label(OWN_DOMAIN, None, NO_GRAD_RANGE)  # around a forward pass without gradients
 
 
+class Labels(list[Label]):
+    """Remembers what is asked of every part of a process, as there can be thousands of labels."""
+
+    @cached_property
+    def are_steps(self) -> Array:
+        return np.array([label in (STEP, UNFINISHED) for label in self], bool)
+
+    @cached_property
+    def are_work(self) -> Array:
+        return np.array([label.domain != OWN_DOMAIN for label in self], bool)
+
+
 @dataclass(frozen=True)
 class Activity:
     """What one process did."""
@@ -81,11 +94,15 @@ class Activity:
         return passes.take(self.ranges["label"])
 
     def is_step(self) -> Array:
-        return self.having(lambda label: label in (STEP, UNFINISHED))
+        return self._labels.are_steps.take(self.ranges["label"])
 
     def is_work(self) -> Array:
         """The job's own ranges, as opposed to steps and captures."""
-        return self.having(lambda label: label.domain != OWN_DOMAIN)
+        return self._labels.are_work.take(self.ranges["label"])
+
+    @property
+    def _labels(self) -> Labels:
+        return self.labels if isinstance(self.labels, Labels) else Labels(self.labels)
 
     def payloads(self, chunk: slice) -> Array:
         """The payloads of these ranges as Python numbers, or None."""
@@ -116,7 +133,10 @@ class Outline:
 
 
 class Source(ABC):
-    """A process's ranges. They may not fit in memory, so they are read in pieces of time."""
+    """A process's ranges. They may not fit in memory, so they are read in pieces of time.
+
+    Every part has the same labels.
+    """
 
     @abstractmethod
     def blocks(self) -> Iterator[Activity]:

@@ -8,20 +8,20 @@ from functools import cached_property
 
 import numpy as np
 
-from autonvtx.report.model import LATEST, Activity, Array, Outline, Source
+from autonvtx.report.model import LATEST, Activity, Array, Label, Outline, Source
 from autonvtx.report.phases import main_thread, thread_extents
 
 
 def outline_of(blocks: Iterable[Activity]) -> Outline:
     threads: dict[int, tuple[int, int]] = {}
     stepping: set[int] = set()
-    categories: set[str | None] = set()
+    labels: list[Label] = []
+    uses: Array = np.array(0)
     edges: list[int] = []
     first_moment, last_step = LATEST, None
     for block in blocks:
         ranges = block.ranges
-        used = np.flatnonzero(np.bincount(ranges["label"])).tolist()
-        categories.update(block.labels[index].category for index in used)
+        labels, uses = block.labels, uses + np.bincount(ranges["label"], None, len(block.labels))
         first_moment = min(first_moment, int(ranges["start"].min(initial=LATEST)))
         if len(block.gpu):
             edges += _extent(block.gpu)
@@ -37,7 +37,7 @@ def outline_of(blocks: Iterable[Activity]) -> Outline:
         main_thread(threads, stepping),
         (min(edges), max(edges)) if edges else None,
         min([first_moment, *edges]),
-        frozenset(categories),
+        frozenset(labels[index].category for index in np.flatnonzero(uses).tolist()),
         last_step,
     )
 
@@ -84,7 +84,7 @@ class InMemory(Source):
 
 
 class Edited(Source):
-    """Another source, less some ranges or with some changed. The edit sees a part at a time."""
+    """Another source, less some ranges or with some changed. The edit keeps the labels."""
 
     def __init__(self, source: Source, edit: Callable[[Activity], Activity]) -> None:
         self._source, self._edit = source, edit

@@ -66,10 +66,11 @@ def steps_of(source: Source) -> Steps:
         return Steps(*(np.array([value]) for value in whole))
     parts: dict[str, list[Array]] = {"payload": [], "start": [], "end": [], "finished": []}
     for block in source.blocks():
-        is_step, windows = block.is_step(), np.sort(block.window_starts)
+        steps, windows = block.ranges.compress(block.is_step()), np.sort(block.window_starts)
         for key in ("payload", "start", "end"):
-            parts[key].append(block.ranges[key][is_step])
-        parts["finished"].append(block.having(lambda label: label == STEP)[is_step])
+            parts[key].append(steps[key].copy())
+        finishing = [at for at in np.unique(steps["label"]) if block.labels[at] == STEP]
+        parts["finished"].append(np.isin(steps["label"], finishing))
     number, start, end, finished = (np.concatenate(parts.pop(key)) for key in list(parts))
     if not (start[1:] > start[:-1]).all():
         order = np.lexsort((-end, start))

@@ -96,13 +96,26 @@ class Group:
         return times
 
     def by_step(self, measure: str) -> Array:
-        """Steps by phases: the mean over ranks."""
-        return mean_of_known(self.tables[measure], 0)
+        """Steps by phases: the mean over ranks. Not to be written to."""
+        table = self.tables[measure]
+        if len(table) > 1:
+            return np.array([mean_of_known(phase, 0) for phase in table.transpose(2, 0, 1)]).T
+        only: Array = table[0]
+        only.flags.writeable = False
+        return only
 
     def by_rank(self, measure: str) -> Array:
         """Ranks by phases: the mean over counted steps or, if none finished, over the rest."""
+        return self._by_rank[measure].copy()
+
+    @cached_property
+    def _by_rank(self) -> dict[str, Array]:
         steps = self.counted if self.counted.any() else ~self.finished
-        return mean_of_known(self.tables[measure][:, steps], 1)
+        # A phase at a time, as a copy of a whole table can take hundreds of megabytes.
+        return {
+            measure: np.array([mean_of_known(p[:, steps], 1) for p in table.transpose(2, 0, 1)]).T
+            for measure, table in self.tables.items()
+        }
 
     def mean(self, measure: str) -> Array:
         return np.nan_to_num(mean_of_known(self.by_rank(measure), 0))
@@ -117,7 +130,7 @@ class Group:
 class Summary:
     recording: Recording
     groups: list[Group]  # the one whose steps are the job's comes first
-    ranges: list[tuple[Label, Array]]  # `Breakdown.steady` summed; most own time first
+    ranges: list[tuple[Label, Array]]  # after the warm-up; most own time first
     all_ranges: list[tuple[Label, Array]]  # likewise, with start-up and the warm-up
 
     @property

@@ -67,7 +67,8 @@ def read_run(folder: Path) -> Run:
 
 def read_processes(folder: Path) -> list[ProcessLog]:
     paths = (folder / layout.PROCESSES).glob(f"*{layout.EVENTS_SUFFIX}")
-    return [read_process(path) for path in sorted(paths)]
+    labels: dict[str, Event] = {}
+    return [read_process(path, labels) for path in sorted(paths)]
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -90,7 +91,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return dict(manifest)
 
 
-def read_process(events_path: Path) -> ProcessLog:
+def read_process(events_path: Path, labels: dict[str, Event] | None = None) -> ProcessLog:
+    """`labels` holds the `label` events read so far, which thousands of ranks then share."""
     events, lines = [], _content(events_path).splitlines()
     for line in lines:
         try:
@@ -98,6 +100,9 @@ def read_process(events_path: Path) -> ProcessLog:
         except (ValueError, RecursionError):
             continue
         if isinstance(event, dict) and isinstance(event.get("event"), str):
+            if labels is not None and event["event"] == "label":
+                event.pop("clock_ns", None)
+                event = labels.setdefault(repr(event), event)
             events.append(event)
     progress = _content(events_path.with_suffix(layout.PROGRESS_SUFFIX))
     error = int.from_bytes(progress[layout.WRITE_ERROR_OFFSET :][:1], "little")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from autonvtx.plan import OWN_DOMAIN, STEP_RANGE
@@ -16,7 +17,9 @@ _LABEL = struct.Struct("<I")  # the last field of a record
 
 
 class Records(NamedTuple):
-    steps: list[tuple[int, int]]  # each one's end on the monotonic clock, and its number
+    # The steps. A run may have millions, so these are arrays.
+    ends: Sequence[int]  # on the monotonic clock
+    numbers: Sequence[int]
     is_damaged: bool
     is_all: bool  # whether the whole file was looked at
 
@@ -29,7 +32,8 @@ def step_labels(log: ProcessLog) -> set[int]:
 def look_into(log: ProcessLog, only_the_end: bool) -> Records:
     """Raises OSError."""
     known = {0, *(label["id"] for label in log.all("label"))}
-    wanted, steps = [_LABEL.pack(label) for label in step_labels(log)], []
+    wanted = [_LABEL.pack(label) for label in step_labels(log)]
+    ends, numbers = array("q"), array("q")
     count, rest = divmod(log.ranges_path.stat().st_size, RANGE.size)
     first, is_damaged = max(0, count - _AT_ONCE) if only_the_end else 0, bool(rest)
     with open(log.ranges_path, "rb") as file:
@@ -40,8 +44,9 @@ def look_into(log: ProcessLog, only_the_end: bool) -> Records:
             is_damaged |= not known.issuperset(labels)
             for at in sorted(at for each in wanted for at in _places(labels.tobytes(), each)):
                 _, end, number, *_ = RANGE.unpack_from(chunk, at * RANGE.size)
-                steps.append((end, number))
-    return Records(steps, is_damaged, first == 0)
+                ends.append(end)
+                numbers.append(number)
+    return Records(ends, numbers, is_damaged, first == 0)
 
 
 def last_end(log: ProcessLog) -> int:

@@ -56,7 +56,7 @@ class Finding:
 
 def run_time(group: Group) -> float:
     """What shares are taken of: the counted steps and the gaps before them, on a mean rank."""
-    gaps = np.nansum(group.by_step(BETWEEN)[group.counted])
+    gaps = np.nansum(group.by_step(BETWEEN).sum(axis=1)[group.counted])
     return float(group.step_times[group.counted].sum() + gaps)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import math
+import uuid
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, TextIO
 
@@ -18,6 +20,7 @@ from autonvtx.report.summary import Group, Summary, summarise
 from autonvtx.report.whole_run import whole_run
 
 VERSION = 1
+_STEPS_AT_ONCE = 10_000
 
 _KEYS = {
     HOST: "host_ns",
@@ -30,6 +33,7 @@ _KEYS = {
 
 def write(recording: Recording, out: TextIO) -> None:
     summary = summarise(recording)
+    place_of_steps = uuid.uuid4().hex  # They can be millions, so they are written one by one.
     document = {
         "version": VERSION,
         "autonvtx": __version__,
@@ -38,52 +42,62 @@ def write(recording: Recording, out: TextIO) -> None:
         "settings": recording.settings,
         "attempts": attempts.to_json(recording),
         "whole_run": whole.to_json() if (whole := whole_run(summary)) else None,
-        "roles": [_role(group) for group in summary.groups],
+        "roles": [{**_role(group), "steps": place_of_steps} for group in summary.groups],
         "ranges": _ranges(summary),
         "findings": [_rounded(asdict(finding)) for finding in findings_of(summary)],
         "warnings": list(dict.fromkeys(recording.warnings)),
     }
-    json.dump(document, out, indent=1, allow_nan=False)
+    head, *tails = json.dumps(document, indent=1, allow_nan=False).split(f'"{place_of_steps}"')
+    out.write(head)
+    for group, tail in zip(summary.groups, tails, strict=True):
+        out.write("[")
+        for at, step in enumerate(_steps(group)):
+            out.write(f"{',' if at else ''}\n    {json.dumps(step)}")
+        out.write(f"\n   ]{tail}")
     out.write("\n")
+
+
+def _by_phase(group: Group, rows: dict[str, list[float]]) -> dict[str, dict[str, int] | None]:
+    return {
+        _KEYS[measure]: None
+        if math.isnan(row[0])
+        else dict(zip(group.phases, map(round, row), strict=True))
+        for measure, row in rows.items()
+    }
 
 
 def _role(group: Group) -> dict[str, Any]:
     measures = [measure for measure in _KEYS if measure in group.tables]
-
-    def by_phase(rows: dict[str, Array]) -> dict[str, dict[str, int] | None]:
-        return {
-            _KEYS[measure]: None
-            if math.isnan(row[0])
-            else dict(zip(group.phases, map(round, row.tolist()), strict=True))
-            for measure, row in rows.items()
-        }
-
-    by_rank = {measure: group.by_rank(measure) for measure in measures}
-    by_step = {measure: group.by_step(measure) for measure in measures}
+    by_rank = {measure: group.by_rank(measure).tolist() for measure in measures}
     time = overview.step_time(group)
     return {
         "role": group.role,
         "host_step_time": _rounded(asdict(time)) if time else None,
-        **by_phase({measure: group.mean(measure) for measure in measures}),
+        **_by_phase(group, {measure: group.mean(measure).tolist() for measure in measures}),
         "ranks": [
             {
                 "rank": process.rank,
                 "host": process.host,
                 "pid": process.pid,
-                **by_phase({measure: table[row] for measure, table in by_rank.items()}),
+                **_by_phase(group, {measure: table[row] for measure, table in by_rank.items()}),
             }
             for row, process in enumerate(group.processes)
         ],
-        "steps": [
-            {
-                "step": number,
-                "finished": bool(group.finished[column]),
-                "warm_up": bool(group.warm_up[column]),
-                **by_phase({measure: table[column] for measure, table in by_step.items()}),
-            }
-            for column, number in enumerate(group.numbers.tolist() if group.has_steps else [])
-        ],
     }
+
+
+def _steps(group: Group) -> Iterator[dict[str, Any]]:
+    by_step = {measure: group.by_step(measure) for measure in _KEYS if measure in group.tables}
+    for first in range(0, len(group.numbers) if group.has_steps else 0, _STEPS_AT_ONCE):
+        chunk = slice(first, first + _STEPS_AT_ONCE)
+        tables = {measure: table[chunk].tolist() for measure, table in by_step.items()}
+        for at, number in enumerate(group.numbers[chunk].tolist()):
+            yield {
+                "step": number,
+                "finished": bool(group.finished[first + at]),
+                "warm_up": bool(group.warm_up[first + at]),
+                **_by_phase(group, {measure: table[at] for measure, table in tables.items()}),
+            }
 
 
 def _ranges(summary: Summary) -> list[dict[str, Any]]:

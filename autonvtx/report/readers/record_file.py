@@ -16,6 +16,7 @@ from autonvtx.report.model import (
     Activity,
     Array,
     Label,
+    Labels,
     Outline,
     Source,
     outermost_first,
@@ -144,7 +145,7 @@ class RecordFile(Source):
         return np.array([(start, end, number, number, thread, len(self._labels) - 1)], RANGE)
 
 
-def _labels(log: ProcessLog) -> tuple[Array, list[Label]]:
+def _labels(log: ProcessLog) -> tuple[Array, Labels]:
     """Rising ids and their labels. The last is UNFINISHED, with an id that no record can have."""
     labels = {
         typed(event, "id", int) or 0: _label(
@@ -157,4 +158,4 @@ def _labels(log: ProcessLog) -> tuple[Array, list[Label]]:
         for event in log.all("label")
     }
     ids = sorted(label_id for label_id in labels if label_id > 0)
-    return np.array([*ids, LARGEST]), [*(labels[label_id] for label_id in ids), UNFINISHED]
+    return np.array([*ids, LARGEST]), Labels([*(labels[each] for each in ids), UNFINISHED])
