@@ -82,6 +82,12 @@ def test_two_rhythms_are_two_findings(run, often, rarely, phase):
     ]
 
 
+def test_spikes_of_uneven_height_are_one_rhythm(run):
+    delays = both(slow(None, (0,), every(10), 450), slow(None, (0,), every(20), 550))
+    (finding,) = simulate(run, delays, ranks=1, steps=100)
+    assert finding["steps"] == list(every(10))
+
+
 def test_work_that_goes_by_the_clock_is_periodic_too(run):
     delay = slow(None, (0,), (20, 41, 60, 79, 100, 121, 140), 1000)
     (finding,) = simulate(run, delay, ranks=1, steps=150)
@@ -222,6 +228,20 @@ def test_three_faults_are_ranked_by_time_and_lead_to_their_lines(run):
     first = report(run.path).splitlines()[2:7]
     assert first[1] == "  1. 4.00 s, 39% of the run, at /job/train.py:40"
     assert first[4].startswith("     Fix: ")
+
+
+@pytest.mark.parametrize("steady", [0, 150])
+def test_a_line_that_grows_hides_no_other_and_is_named_once(run, steady):
+    process, seen, now = run.process(), [], 0
+    steps = [[("forward", 40), (None, steady), (None, 100 + 10 * number)] for number in range(60)]
+    for step in steps:
+        for line, (_, length) in enumerate(step, 1):
+            if length:
+                seen.append((now, now := now + length, f"/job/train.py:{line}:main"))
+    process.steps(steps)
+    process.sampled(seen)
+    expected = [("slowdown", "/job/train.py:3"), ("unlabelled", "/job/train.py:2")]
+    assert [(f["kind"], f["where"]) for f in findings(run)] == expected[: 1 + bool(steady)]
 
 
 def test_without_samples_the_remedy_is_to_get_them(run):

@@ -22,7 +22,7 @@ from autonvtx.report.findings.evidence import (
     usually,
     who,
 )
-from autonvtx.report.model import Array
+from autonvtx.report.model import Array, Frame
 from autonvtx.report.no_grad import NO_GRAD, NO_GRAD_BETWEEN
 from autonvtx.report.phases import OTHER
 from autonvtx.report.summary import Group
@@ -56,6 +56,7 @@ class Ledger:
         self.run = total(steps) / len(steps)
         self.median_step = float(np.median(steps))
         self.explained_other = np.zeros(len(self.numbers), bool)  # steps with a finding in OTHER
+        self.growing: Frame | None = None  # the line that a slowdown was traced to
 
     def as_recorded(self, phase: str, inside: str = HOST, between: str = BETWEEN) -> Array:
         """Ranks by steps, whatever has been explained."""

@@ -95,6 +95,6 @@ def _finding(ledger: Ledger, rhythm: Rhythm, sums: dict[str, float], lost: float
         ranks=ranks_of(group, ledger.cells.rows[rows]),
         steps=tuple(numbers.tolist()),
         where=spot.where,
-        remedy=remedies.with_hint(remedies.of_periodic(main), main, spot.has_line),
+        remedy=remedies.with_hint(remedies.of_periodic(main), main, spot.frame),
         total_ns=lost,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from autonvtx.report.findings.evidence import NO_GRAD_FORWARD
+from autonvtx.report.model import Frame
 from autonvtx.report.phases import OTHER
 
 DATA = (
@@ -21,6 +22,7 @@ SHIFT = "Find what changed at that step: the data, a schedule, or another job on
 EVEN_SLOWDOWN = "Check the machine for other jobs, throttling and swapping, and the inputs' size."
 UNLABELLED = "Run again with --sample to get the lines behind it."
 UNLABELLED_RANGE = "Speed that range up or give its rule a category; --sample gives its lines."
+UNLABELLED_UNSAMPLED = "Sample more steps, with --steps, to get the lines behind it."
 UNLABELLED_LINES = (
     "Speed those lines up or run them less often; report --format rules gives them ranges."
 )
@@ -51,6 +53,6 @@ def of_straggler(part: str) -> str:
     return "Give every rank the same work, and check that rank's CPU and its neighbours."
 
 
-def with_hint(remedy: str, part: str, has_line: bool) -> str:
+def with_hint(remedy: str, part: str, frame: Frame | None) -> str:
     """For time that no phase explains, also how to find out what it is."""
-    return f"{remedy[:-1]}; --sample gives the line." if part == OTHER and not has_line else remedy
+    return f"{remedy[:-1]}; --sample gives the line." if part == OTHER and not frame else remedy

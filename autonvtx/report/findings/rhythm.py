@@ -49,7 +49,8 @@ def rhythms(time: Array, numbers: Array, least_spike: float, least: float) -> It
 
 
 def _rhythm(spikes: Array, numbers: Array, is_open: Array, extra: Array) -> Rhythm | None:
-    exact = _exact(spikes, numbers, is_open, extra)
+    if exact := _exact(spikes, numbers, is_open, extra):
+        exact = _shortest(exact, numbers, is_open, extra)
     if exact and len(exact.steps) >= 0.85 * len(spikes):
         return exact
     return _loose(spikes, numbers, extra) or exact
@@ -69,6 +70,19 @@ def _exact(spikes: Array, numbers: Array, is_open: Array, extra: Array) -> Rhyth
         if hits >= _LEAST_HITS * len(due) and _is_no_chance(hits, len(due), elsewhere, period):
             best, most = Rhythm(period, True, due, without_outliers(extra[due])), hits
     return best
+
+
+def _shortest(rhythm: Rhythm, numbers: Array, is_open: Array, extra: Array) -> Rhythm:
+    """Of spikes that vary, every second or third may be the taller ones by chance."""
+    for parts in (4, 3, 2):
+        period, rest = divmod(rhythm.period, parts)
+        if period > 1 and not rest:
+            due = np.flatnonzero(((numbers - numbers[rhythm.steps[0]]) % period == 0) & is_open)
+            between = np.setdiff1d(due, rhythm.steps, assume_unique=True)
+            is_alike = extra[between] >= 0.3 * np.median(rhythm.extra)
+            if len(between) and is_alike.mean() >= _LEAST_HITS:
+                return Rhythm(period, True, due, without_outliers(extra[due]))
+    return rhythm
 
 
 def _is_no_chance(hits: int, due: int, rate: float, tries: int) -> bool:

@@ -64,7 +64,7 @@ def slow_steps(ledger: Ledger) -> Iterator[Finding]:
         ranks=ranks_of(group, ledger.cells.rows[rows]),
         steps=tuple(numbers[slow].tolist()),
         where=spot.where,
-        remedy=remedies.with_hint(remedies.of_slow_step(part), part, spot.has_line),
+        remedy=remedies.with_hint(remedies.of_slow_step(part), part, spot.frame),
         total_ns=total(delay[slow]),
     )
     for each in parts:

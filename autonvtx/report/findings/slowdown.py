@@ -80,6 +80,7 @@ def slowdown(ledger: Ledger) -> Iterator[Finding]:
         f"{'in every phase, most of all ' if is_even else ''}"
         f"{duration(growth[part][rows].mean())} more {place(part)}{spot.words}{ledger.on(rows)}"
     )
+    ledger.growing = spot.frame
     for each, table in ledger.time.items():
         most = np.outer(growth[each] / (late - early), room).astype(np.float32)
         table[:, first:end] -= np.minimum(table[:, first:end] - usual[each][:, None], most).clip(0)
@@ -89,7 +90,7 @@ def slowdown(ledger: Ledger) -> Iterator[Finding]:
         ranks=ranks_of(group, ledger.cells.rows[rows]),
         steps=(int(numbers[since]),),
         where=spot.where,
-        remedy=remedies.with_hint(remedy, part, spot.has_line),
+        remedy=remedies.with_hint(remedy, part, spot.frame),
         total_ns=lost,
     )
 

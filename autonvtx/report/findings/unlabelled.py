@@ -10,7 +10,7 @@ from autonvtx.report.findings import remedies
 from autonvtx.report.findings.evidence import MS, Finding, in_every_step, of_role, recurring, total
 from autonvtx.report.findings.ledger import Ledger
 from autonvtx.report.findings.where import LEAST_SAMPLED, locate, spelled
-from autonvtx.report.lines import Line
+from autonvtx.report.model import Frame
 from autonvtx.report.phases import OTHER
 from autonvtx.report.wording import duration, percent
 
@@ -30,25 +30,32 @@ def unlabelled(ledger: Ledger) -> Iterator[Finding]:
     # A busy machine stretches a few of many short steps, which is not the loop's doing.
     if np.percentile(time, 90) < LEAST_IN_A_STEP or not ledger.matters(total(time), LEAST_SHARE):
         return
-    spot = locate(ledger, OTHER, np.arange(len(ledger.cells.rows)))
-    where, remedy = spot.where, remedies.UNLABELLED_RANGE if spot.where else remedies.UNLABELLED
-    text = (
-        f"{'another ' if ledger.explained_other.any() else ''}{duration(mean)} of a "
-        f"{duration(step)} step{of_role(group)} ({percent(mean, step)}) is host time outside "
-        "every phase"
-    )
     lines = _lines(ledger)
-    sampled = sum(line.ns for line in lines)
-    if sampled >= LEAST_SAMPLED:
-        large = [line for line in lines[1:_MOST_LINES] if line.ns >= _LEAST_LINE_SHARE * sampled]
+    if ledger.growing in lines:
+        del lines[ledger.growing]
+        if sum(lines.values()) < 0.5 * mean:  # The rest is what that line took before it grew.
+            return
+        mean = min(mean, sum(lines.values()))
+    where = locate(ledger, OTHER, np.arange(len(ledger.cells.rows))).range
+    remedy = remedies.UNLABELLED_RANGE if where else remedies.UNLABELLED
+    is_more = ledger.explained_other.any() or ledger.growing
+    text = (
+        f"{'another ' if is_more else ''}{duration(mean)} of a {duration(step)} "
+        f"step{of_role(group)} ({percent(mean, step)}) is host time outside every phase"
+    )
+    if lines:
+        shares = [(frame, each / sum(lines.values())) for frame, each in lines.items()]
         text += ": " + ", ".join(
-            f"{duration(mean * line.ns / sampled)} at {spelled(line.frame)}"
-            for line in (lines[0], *large)
+            f"{duration(mean * share)} at {spelled(frame)}"
+            for frame, share in shares[:_MOST_LINES]
+            if share >= min(_LEAST_LINE_SHARE, shares[0][1])
         )
         remedy = remedies.UNLABELLED_LINES
-        where = where if group.uses_cuda else str(lines[0].frame)
+        where = where if group.uses_cuda else str(shares[0][0])
     elif where:
         text += f", most of all in range {where}"
+    elif group.profile:
+        remedy = remedies.UNLABELLED_UNSAMPLED
     yield Finding(
         *("unlabelled", text, group.role, OTHER, mean),
         where=where,
@@ -57,10 +64,15 @@ def unlabelled(ledger: Ledger) -> Iterator[Finding]:
     )
 
 
-def _lines(ledger: Ledger) -> list[Line]:
-    """Those of the steps whose unlabelled time no other finding has explained."""
+def _lines(ledger: Ledger) -> dict[Frame, float]:
+    """Each line's time in a step, largest first, in steps that no other finding has explained."""
     profile = ledger.group.profile
     if not profile:
-        return []
-    numbers = ledger.numbers[~ledger.explained_other]
-    return profile.lines(OTHER, numbers[np.isin(numbers, profile.steps)].tolist())
+        return {}
+    is_chosen = np.isin(ledger.numbers, profile.steps) & ~ledger.explained_other
+    numbers = ledger.numbers[is_chosen].tolist()
+    lines = profile.lines(OTHER, numbers) if numbers else []
+    if sum(line.ns for line in lines) < LEAST_SAMPLED:
+        return {}
+    step = float(ledger.longest[is_chosen].mean())
+    return {line.frame: line.share * step for line in lines}

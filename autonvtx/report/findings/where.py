@@ -25,7 +25,8 @@ _HOST_ONLY = ("data", "gc", "compile")
 class Place(NamedTuple):
     where: str | None
     words: str  # to follow the phase in a sentence, such as ` (range log, train.py:9 in main)`
-    has_line: bool
+    range: str | None
+    frame: Frame | None
 
 
 def may_wait_for_gpu(group: Group, phase: str | None) -> bool:
@@ -33,7 +34,8 @@ def may_wait_for_gpu(group: Group, phase: str | None) -> bool:
 
 
 def spelled(frame: Frame) -> str:
-    return f"{PurePath(frame.file).name}:{frame.line} in {frame.function}"
+    function = "" if frame.function == "<module>" else f" in {frame.function}"
+    return f"{PurePath(frame.file).name}:{frame.line}{function}"
 
 
 def locate(
@@ -56,11 +58,11 @@ def locate(
         frame = _line(group.profile, phase, processes, *numbers)
     names = [f"range {label.name}"] if label and label.name != phase else []
     names += [spelled(frame)] if frame else []
-    where = label.name if label else None
+    where = name = label.name if label else None
     # A line that waits for the GPU is where the time shows, and not its cause.
     if frame and not may_wait_for_gpu(group, phase):
         where = str(frame)
-    return Place(where, f" ({', '.join(names)})" if names else "", frame is not None)
+    return Place(where, f" ({', '.join(names)})" if names else "", name, frame)
 
 
 def _range(ledger: Ledger, phase: str, row: int, steps: Array, usual: Array) -> Label | None:
