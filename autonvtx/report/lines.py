@@ -154,6 +154,7 @@ def _placed(samples: Samples, process: Process) -> tuple[Array, list[str]]:
     step = np.maximum(steps.at(times), steps.next_after(times))
     rows["step"] = lookup(steps.number, step, NO_STEP)
     steady = steps.finished & ~((np.arange(len(steps.number)) == 0) & (steps.number <= warm_up))
+    steady[-1] &= steps.number[-1] != process.open_step
     counts = lookup(steady, step, False)
     return rows[counts if counts.any() else step != NONE], phases.names
 

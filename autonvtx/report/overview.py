@@ -57,7 +57,8 @@ def left_out(group: Group) -> list[str]:
     """The steps that no median includes."""
     parts = []
     for why, steps in (
-        ("warm-up", group.finished & ~group.counted),
+        ("warm-up", group.finished & ~group.counted & group.warm_up),
+        ("with the job's end", group.finished & ~group.counted & ~group.warm_up),
         ("unfinished", ~group.finished),
     ):
         if steps.any():

@@ -51,6 +51,7 @@ class Group:
     numbers: Array  # of the steps, in order of time; a number may repeat
     finished: Array  # on every rank that began it
     warm_up: Array
+    open_ended: Array  # It ran on to the job's end, so it holds whatever followed the loop.
     starts: Array  # ranks by steps, from the group's first step
     tables: dict[str, Array]  # for each measure, ranks by steps by phases
     own_by_step: OwnByStep
@@ -86,8 +87,8 @@ class Group:
 
     @cached_property
     def counted(self) -> Array:
-        """The steps behind every median and mean: the finished ones, less the warm-up."""
-        steady: Array = self.finished & ~self.warm_up
+        """The steps behind every median and mean: the finished ones, less the odd ends."""
+        steady: Array = self.finished & ~self.warm_up & ~self.open_ended
         return steady if steady.any() else self.finished
 
     @cached_property
@@ -169,13 +170,14 @@ def _group(role: str | None, members: list[Breakdown]) -> Group:
     members = [member for member in members if member.steps.real] or members
     columns, width = _line_up(members)
     numbers, starts = np.zeros(width, np.int64), np.full((len(members), width), np.nan)
-    finished, warm_up = np.ones(width, bool), np.zeros(width, bool)
+    finished, (warm_up, open_ended) = np.ones(width, bool), np.zeros((2, width), bool)
     origin = int(min(member.steps.start[0] for member in members))
     for row, (member, at) in enumerate(zip(members, columns, strict=True)):
         steps = member.steps
         numbers[at], starts[row, at] = steps.number, steps.start - origin
         finished[at] &= steps.finished
         warm_up[at[0]] |= steps.real and steps.number[0] <= member.process.first_step
+        open_ended[at[-1]] |= steps.number[-1] == member.process.open_step
     phases = in_order(name for each in members for table in each.tables.values() for name in table)
     measures = {measure for member in members for measure in member.tables}
     tables: dict[str, Array] = {}
@@ -188,7 +190,9 @@ def _group(role: str | None, members: list[Breakdown]) -> Group:
     cells = [(member.own_by_step, at) for member, at in zip(members, columns, strict=True)]
     own = OwnByStep(cells, (~np.isnan(starts)).sum(axis=0))
     processes = [member.process for member in members]
-    return Group(role, processes, phases, numbers, finished, warm_up, starts, tables, own, origin)
+    return Group(
+        role, processes, phases, numbers, finished, warm_up, open_ended, starts, tables, own, origin
+    )
 
 
 def _table(

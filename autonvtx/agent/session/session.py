@@ -109,6 +109,7 @@ class Session:
         counter.on_end += (self._progress.step_ends, self._cuda_use.step_ends)
         counter.on_recount = (self._windows.recount, self._progress.recount)
         counter.on_recount += (self.attempts.recount, self._milestones.recount)
+        counter.on_recount += (self._step_ranges.recount,)
         self.counting.listen()
 
     def leave_windows(self) -> None:

@@ -37,7 +37,6 @@ class ProgressWriter:
     def recount(self, guessed: int) -> None:
         self._finished, self._first, self._last = 0, NO_STEP, NO_STEP
         self.write()
-        self._journal.event("recount", guessed=guessed)
 
     def write(self) -> None:
         steps = self._finished, self._first, self._last, self._current, self._current_start

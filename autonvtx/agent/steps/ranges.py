@@ -19,6 +19,7 @@ class StepRanges:
         self.paused = False  # Someone else calls `begin` and `end`, as with `--discrete`.
         self._identified = False
         self._begun: list[Sink] = []
+        self._count = 0
 
     def step_begins(self, step: Step) -> None:
         if self._gate.emitting and not self.paused:
@@ -28,12 +29,17 @@ class StepRanges:
         if self._begun:
             self.end(step.number, finished)
 
+    def recount(self, guessed: int) -> None:
+        """Tells readers how many of the ranges were no steps after all."""
+        self._journal.event("recount", steps=guessed, step_ranges=self._count)
+
     def capture_begins(self) -> None:
         """Each report must say for itself which rank it is from."""
         self._identified = False
 
     def begin(self, number: int) -> None:
         identified, self._identified, self._begun = self._identified, True, []
+        self._count += 1
         if not identified:
             self._identity.refresh()
         for sink in self._sinks:

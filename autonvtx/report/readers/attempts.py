@@ -141,8 +141,9 @@ def _in_training(process: Process, training: Training, own: list[Training]) -> P
     start = _start_of(training, process.source) if at else EARLIEST
     end = _start_of(own[at + 1], process.source) if own[at + 1 :] else LATEST
     process = _during(process, start, end)
-    source = process.source if end == LATEST else without_epilogue(process.source)
-    return replace(process, source=source, first_step=training.first, training=training)
+    if end != LATEST:
+        process = replace(process, source=without_epilogue(process.source), open_step=None)
+    return replace(process, first_step=training.first, training=training)
 
 
 def _start_of(training: Training, source: Source) -> int:

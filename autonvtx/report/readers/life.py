@@ -78,6 +78,7 @@ def _milestones(log: ProcessLog, loaded: int) -> Array:
     except OSError:
         content = b""
     rows = np.frombuffer(content, MILESTONE, len(content) // MILESTONE.itemsize)
+    rows = rows[rows["end"] > (typed(log.latest("recount"), "clock_ns", int) or 0)]
     elapsed, worked = np.diff(rows["end"], prepend=loaded), np.diff(rows["in_steps"], prepend=0)
     sound = (worked >= 0) & (worked <= elapsed) & (rows["end"] < LARGEST)
     sound &= np.diff(rows["finished"], prepend=0) > 0

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from autonvtx.plan import Window
 from autonvtx.report.model import Process, Source
 from autonvtx.report.readers.samples import read_samples
+from autonvtx.report.readers.set_up import without_set_up_steps
 from autonvtx.run_folder.layout import NO_STEP
 from autonvtx.run_folder.reader import ProcessLog, Run
 
@@ -33,13 +34,15 @@ def address(log: ProcessLog) -> tuple[str, int]:
 
 def process_of(log: ProcessLog, source: Source) -> Process:
     identity = log.latest("identity")
+    set_up_steps = typed(log.latest("recount"), "step_ranges", int) or 0
     return Process(
         *address(log),
-        source,
+        without_set_up_steps(source, set_up_steps, bool(log.all("window"))),
         rank=typed(identity, "rank", int),
         role=typed(identity, "role", str) or None,
         helper=identity.get("follows") is not None,
         first_step=1 if log.progress.first == NO_STEP else log.progress.first,
+        open_step=typed(log.latest("open_end"), "step", int),
         uses_cuda=bool(log.latest("cuda")),
         samples=partial(read_samples, log) if log.latest("sampling") else None,
         log=log,

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.report.reading import document, report
 from tests.support.jobs import steps_in
 from tests.support.programs import instrumented
 
@@ -38,6 +39,15 @@ def test_each_turn_is_in_its_step(job, step, window, expected):
     assert [(r.step, r.payload) for r in ranges if r.name == "work"] == expected
     assert steps_in(ranges) == sorted({step for step, _ in expected})
     assert "write `step:" not in result.stderr
+
+
+@pytest.mark.slow
+def test_reports_list_the_last_step_and_leave_it_out_of_averages(job):
+    run(job, f"{{begins_at: {TICK}}}", "time.sleep(1)")
+    (role,) = document(job.out)["roles"]
+    assert [(each["step"], each["finished"]) for each in role["steps"]][-1] == (6, True)
+    assert role["host_step_time"]["count"] == 4
+    assert "step 6 (with the job's end, 1." in report(job.out)
 
 
 def test_a_last_turn_that_raises_is_unfinished(job):

@@ -7,6 +7,7 @@ import pytest
 
 from autonvtx.account.closing import closing_account
 from autonvtx.run_folder.reader import read_run
+from tests.report.reading import rows
 from tests.support.jobs import Job, names_in, recorded_ranges, steps_in
 
 pytestmark = pytest.mark.torch
@@ -19,13 +20,15 @@ def test_seeded_shapes(job):
     for seed, (first, shape) in enumerate(map(json.loads, result.stdout.splitlines())):
         (log,) = read_run(job.folder / str(seed)).processes
         assert log.progress[:3] == (7, 1, 7), shape
-        turns = [r for r in recorded_ranges(job.folder / str(seed)) if r.name == "turn"]
-        assert [r.step for r in turns] == [r.payload for r in turns], (first, shape)
+        found = rows(job.folder / str(seed))
+        steps = [int(row["step"]) for row in found if row["name"] == "step"]
+        assert steps == [first, first + 1, first + 2], (first, shape)
+        turns = [(int(row["step"]), int(row["payload"])) for row in found if row["name"] == "turn"]
         calls = json.loads((job.folder / f"{seed}.json").read_text())
         expected = [number for number in calls if first <= number <= first + 2]
         if shape["style"] == "by hand" and first == 1:  # Step 1 begins with its backward pass.
             expected.remove(1)
-        assert [r.payload for r in turns] == expected, (first, shape)
+        assert turns == [(number, number) for number in expected], (first, shape)
     assert seed == SHAPES - 1
 
 

@@ -1,0 +1,91 @@
+"""Steps counted on a guess, as backward passes are, until a better source appears."""
+
+import pytest
+
+from tests.report.reading import document, rows
+from tests.support.jobs import PYTHON, steps_in
+from tests.support.nsys_tool import captured, under_nsys
+from tests.support.programs import instrumented
+
+pytestmark = pytest.mark.slow
+
+RULES = """
+rules: [{target: __main__:backward, category: backward, payload: turn}]
+step:
+  - source: passes
+    priority: 0
+    marks: {target: __main__:backward, on_call: begin, on_return: next}
+  - source: updates
+    priority: 1
+    marks:
+      - {target: __main__:make_optimizer, on_return: arm}
+      - {target: __main__:update, on_call: update}
+"""
+SCRIPT = """
+import multiprocessing, sys, time
+def backward(turn): time.sleep(0.002)
+def make_optimizer(): pass
+def update(): pass
+if __name__ == "__main__":
+    for _ in range(int(sys.argv[1])): backward(0)
+    make_optimizer()
+    for turn in range(1, 7):
+        backward(turn); update()
+"""
+
+
+@pytest.fixture
+def job(job):
+    job.write("train.py", SCRIPT)
+    job.write("app.yaml", RULES)
+    return job
+
+
+def turns_by_step(job):
+    return [(r["step"], r["payload"]) for r in rows(job.out) if r["name"] == "backward"]
+
+
+@pytest.mark.parametrize("passes", [1, 2, 20])
+@pytest.mark.parametrize("window", ["2-3", "+2-3"])
+def test_a_window_is_not_spent_on_a_warm_up(job, passes, window):
+    result = instrumented(job, RULES, "train.py", passes, flags=["--steps", window, "--strict"])
+    assert f"window {window} captured steps 2-3\n" in result.stderr
+    assert turns_by_step(job) == [("2", "2"), ("3", "3")]
+
+
+def test_without_windows_the_warm_up_is_in_no_step(job):
+    result = instrumented(job, RULES, "train.py", 20)
+    assert "steps 1-6 counted by updates" in result.stderr
+    assert turns_by_step(job) == [("", "0")] * 20 + [(str(n), str(n)) for n in range(1, 7)]
+    report = document(job.out)
+    assert [each["step"] for each in report["roles"][0]["steps"]] == [1, 2, 3, 4, 5, 6]
+    assert len(report["attempts"]) == 1
+
+
+def test_an_nsys_that_is_capturing_goes_on_to_the_real_steps(job, nsys):
+    options = ["--rules", "app.yaml", "--steps", "2-3", "--strict"]
+    under_nsys(job, nsys, *options, "--", PYTHON, "train.py", 1)
+    (report,) = captured(job, nsys).values()
+    assert report[None][-3:] == [1, 2, 3]
+    assert turns_by_step(job) == [("1", "1"), ("2", "2"), ("3", "3")]
+
+
+def test_an_nsys_that_has_had_its_one_capture_is_a_loss(job, nsys):
+    options = ["--rules", "app.yaml", "--steps", "2-3", "--strict"]
+    result = under_nsys(job, nsys, *options, "--", PYTHON, "train.py", 5, status=None)
+    assert result.returncode and "a window after step 5 avoids that" in result.stderr
+    assert turns_by_step(job) == [("2", "2"), ("3", "3")]
+
+
+def test_a_helper_that_works_out_gradients_goes_by_its_parents_steps(job):
+    script = SCRIPT.partition("if __name__")[0] + (
+        "if __name__ == '__main__':\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        update()\n"
+        "        for turn in range(2, 5):\n"
+        "            time.sleep(0.002); pool.map(backward, [turn] * 3); update()\n"
+    )
+    job.write("train.py", script)
+    instrumented(job, RULES, "train.py", flags=["--steps", "3"])
+    assert steps_in(job.ranges()) == [3]
+    assert [(r.step, r.payload) for r in job.ranges() if r.name == "backward"] == [(3, 3)] * 3
