@@ -46,6 +46,7 @@ def test_the_oldest_plotly_draws_every_kind_of_chart(job):
     assert browser.tooltip(".by-step .point", 1) == ["step 2", "<b>: 50 ms of 50 ms"]
     assert browser.tooltip(".heat image", down=0.75) == ["rank 1, step 2: 50 ms"]
     assert browser.errors() == browser.requests() == []
+    browser.close()
 
 
 def test_the_installed_nvtx_gives_nsys_every_kind_of_range(job, nsys):

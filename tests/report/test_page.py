@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 from dataclasses import replace
 from io import StringIO
 
@@ -27,8 +28,8 @@ PLOTLY = "<b>a</b><br>&lt;%{x}$x$<a>"
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
     job = Job(tmp_path_factory.mktemp("browser"))
-    yield Browser(job, height=SCREEN)
-    job.close()
+    with closing(job), closing(Browser(job, height=SCREEN)) as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -111,7 +112,7 @@ def test_the_median_and_the_slowest_step_on_a_timeline(show, run):
     for number, length in enumerate([900, 90, 200, 100, 80, 110], 1):
         process.step(number, now, now + length)
         process.range("model", "forward", now + 10, now + 50, number)
-        process.range("layer", None, now + 20, now + 30, number)
+        process.range("layers.11.feed_forward.mlp", None, now + 20, now + 30, number)
         process.range("fetch", "data", now + 40, now + 70, number, thread=2)
         now += length
     page = show(run)
@@ -123,10 +124,12 @@ def test_the_median_and_the_slowest_step_on_a_timeline(show, run):
     assert spans(page, 2) == [(0, 0, 100), (1, 5, 20), (2, 10, 5), (3, 20, 15)]
     assert page.tooltip(".timeline .point", 1) == ["model", "app, forward", "40 ms, from 10 ms"]
 
+    assert page.texts(".timeline .bartext")[2].endswith("…")
     whole = page.boxes(".timeline .point")[0]["width"]
     end = page.point_at(".timeline .point", 1, across=1)
     page.drag(page.point_at(".timeline .point", 1, across=0), end)
     page.wait_for(f"all('.timeline .point')[1].getBoundingClientRect().width > {0.98 * whole}")
+    page.wait_for("all('.timeline .bartext').some((label) => label.textContent.endsWith('mlp'))")
 
 
 def test_a_pause_between_steps_is_drawn(show, run):
@@ -265,7 +268,7 @@ def test_the_flame_graph_is_in_proportion_and_zooms(show, run):
         labels = page.texts(".flame .slice text")
         whole = max(box["width"] for box in boxes)
         return {
-            label.split()[0]: round(box["width"] / whole, 2)
+            label.partition(" ")[0]: round(box["width"] / whole, 2)
             for label, box in zip(labels, boxes, strict=True)
         }
 
@@ -281,7 +284,9 @@ def test_the_flame_graph_is_in_proportion_and_zooms(show, run):
     tooltip = page.tooltip(".flame .slice path", at)
     assert tooltip == ["augment", "/job/train.py:6", "50% of the sampled time, 1 s"]
     page.drag(point := page.point_at(".flame .slice path", at), point)
-    page.wait_for("all('.flame .slice').length < 4")
+    page.wait_for("all('.flame .slice').length === 1")
+    page.drag(point := page.point_at(".flame .slice path"), point)
+    page.wait_for("all('.flame .slice').length === 3")
 
 
 @pytest.mark.parametrize("text", [MARKUP, PLOTLY])

@@ -84,6 +84,12 @@ class Browser:
         assert "error" not in reply, reply
         return reply["result"]
 
+    def close(self):
+        """Killed, Chromium would leave its temporary files."""
+        self._session = {}
+        self.call("Browser.close")
+        self._process.wait(timeout=120)
+
     def resize(self, width, height):
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self.call("Emulation.setDeviceMetricsOverride", **size)

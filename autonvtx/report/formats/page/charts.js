@@ -1,6 +1,8 @@
 // Draws with plotly.js. Times arrive as nanoseconds.
 
-const LANE = 20, LEFT = 116, NO_PHASE = "#c5ccd4", STEP = "#4a5561";
+const LANE = 20, LEFT = 116, RIGHT = 24, NO_PHASE = "#c5ccd4", STEP = "#4a5561";
+const FONT = "system-ui, sans-serif", HIDE_UNFIT = { mode: "hide", minsize: 10 };
+const RULER = Object.assign(document.createElement("canvas").getContext("2d"), { font: `11px ${FONT}` });
 
 const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 const largest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
@@ -12,6 +14,16 @@ const paler = (colour) => `rgb(${colour.match(/\w\w/g).map((hex) => Math.round(2
 // goes through here, and never into a template.
 const plain = (text) => text.replace(/[&<>]/g, (char) => ({ "&": "&amp;", "<": "&lt;", ">": "&gt;" })[char]);
 const tip = (...lines) => lines.filter(Boolean).map(plain).join("<br>");
+
+// As much of a label as fits in a box. Plotly would shrink it or, with HIDE_UNFIT, drop it whole.
+function fitted(text, pixels) {
+  const room = pixels - 14;
+  if (room < 24) return "";
+  if (RULER.measureText(text).width <= room) return plain(text);
+  const letters = [...text];
+  while (RULER.measureText(`${letters.join("")}\u2026`).width > room) letters.pop();
+  return plain(`${letters.join("")}\u2026`);
+}
 
 function unitFor(nanoseconds) {
   const units = [[1e9, "s"], [1e6, "ms"], [1e3, "us"]];
@@ -29,14 +41,14 @@ function plot(root, traces, { xaxis, yaxis, margin, ...layout }) {
     root.querySelector(".chart"),
     traces.map((trace) => ({ hoverinfo: "text", ...trace })),
     {
-      font: { family: "system-ui, sans-serif", size: 12, color: style("--quiet") },
+      font: { family: FONT, size: 12, color: style("--quiet") },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       hoverlabel: { align: "left", bgcolor: style("--card"), bordercolor: style("--quiet"), font: { color: style("--ink") } },
       hovermode: "closest",
       barmode: "overlay",
       showlegend: false,
-      margin: { l: LEFT, r: 24, t: 2, b: 22, pad: 3, ...margin },
+      margin: { l: LEFT, r: RIGHT, t: 2, b: 22, pad: 3, ...margin },
       xaxis: { ...axis, ...xaxis },
       yaxis: { ...axis, fixedrange: true, ...yaxis },
       ...layout,
@@ -46,7 +58,7 @@ function plot(root, traces, { xaxis, yaxis, margin, ...layout }) {
 }
 
 // One step. Each process has a bar for the step, lanes of ranges, and strips for what is too fine.
-function drawTimeline(root, tracks) {
+async function drawTimeline(root, tracks) {
   const [from, to] = [-largest(tracks.map((t) => -t.from)), largest(tracks.map((t) => t.to))];
   const [scale, unit] = unitFor(to - from);
   const bars = [], slices = [], ticks = [];
@@ -64,7 +76,7 @@ function drawTimeline(root, tracks) {
       const cut = whole[at] > length[at] + 1 ? ` in view, of ${duration(whole[at])}` : "";
       bars.push({
         lane: top + 1 + lane[at], start: start[at], length: length[at], colour: colour ?? NO_PHASE,
-        text: plain(shortened(name, 40)),
+        text: name,
         tip: tip(name, detail, `${duration(length[at])}${cut}, from ${duration(start[at])}`),
       });
     });
@@ -80,7 +92,7 @@ function drawTimeline(root, tracks) {
       shares.forEach((share, at) => {
         const text = `${name}: ${Math.round(100 * share)}% of these ${duration(length)}`;
         const colour = `rgba(120, 132, 145, ${share})`;
-        slices.push({ lane: top, start: track.from + at * length, length, colour, text: "", tip: text });
+        slices.push({ lane: top, start: track.from + at * length, length, colour, tip: text });
       });
       top += 1;
     }
@@ -92,7 +104,6 @@ function drawTimeline(root, tracks) {
     y: items.map((item) => item.lane),
     base: items.map((item) => item.start / scale),
     x: items.map((item) => item.length / scale),
-    text: items.map((item) => item.text),
     hovertext: items.map((item) => item.tip),
     textposition: "inside", insidetextanchor: "middle", textangle: 0, textfont: { size: 11 },
     marker: {
@@ -100,43 +111,58 @@ function drawTimeline(root, tracks) {
       line: { color: style("--card"), width: items.map((item) => (outlined && item.length > (to - from) / 300 ? 0.6 : 0)) },
     },
   });
-  return plot(root, [trace(bars, true), trace(slices, false)], {
+  const labels = (left, right) =>
+    bars.map(({ text, start, length }) => {
+      const inView = Math.min(right, start + length) - Math.max(left, start);
+      return fitted(text, ((root.clientWidth - LEFT - RIGHT) * inView) / (right - left));
+    });
+  const chart = await plot(root, [{ ...trace(bars, true), text: labels(from, to) }, trace(slices, false)], {
     height: LANE * (top - 0.4) + 24,
-    uniformtext: { mode: "hide", minsize: 10 },
+    uniformtext: HIDE_UNFIT,
     xaxis: { range: [from / scale, to / scale], ticksuffix: ` ${unit}`, showgrid: true },
     yaxis: { range: [top - 0.9, -0.5], tickvals: ticks.map(([at]) => at), ticktext: ticks.map(([, text]) => text) },
   });
+  chart.on("plotly_relayout", () =>
+    Plotly.restyle(chart, { text: [labels(...chart.layout.xaxis.range.map((edge) => edge * scale))] }, 0));
 }
 
 // Outermost frames on top. A click on a box shows only what is under it.
-function drawFlame(root, boxes) {
+async function drawFlame(root, boxes) {
   const rows = Math.min(largest(boxes.map((box) => box.depth)) + 1, 28);
-  const graph = {
-    type: "icicle", branchvalues: "total", maxdepth: rows,
-    tiling: { orientation: "v" }, pathbar: { visible: false }, leaf: { opacity: 1 },
-    ids: boxes.map(({ id }) => `box${id}`),
-    parents: boxes.map(({ parent }) => (parent < 0 ? "" : `box${parent}`)),
-    values: boxes.map(({ ns }) => ns),
-    labels: boxes.map(({ name, short }) => plain(`${shortened(name, 40)} ${short}`.trim())),
-    hovertext: boxes.map(({ name, place, ns }) =>
-      tip(name, place, `${Number(((100 * ns) / boxes[0].ns).toPrecision(2))}% of the sampled time, ${duration(ns)}`)),
-    textinfo: "label", textposition: "middle left", textfont: { size: 11 },
-    marker: {
-      colors: boxes.map(({ colour, own }) => (own ? colour ?? STEP : paler(colour ?? STEP))),
-      line: { color: style("--card"), width: 0.6 },
-    },
-  };
-  return plot(root, [graph], {
-    height: 22 * rows + 4,
-    margin: { l: 0, r: 0, b: 2 },
-    uniformtext: { mode: "hide", minsize: 10 },
+  const byId = new Map(boxes.map((box) => [`box${box.id}`, box]));
+
+  function draw(level) {
+    const pixels = root.clientWidth / byId.get(level).ns;
+    const graph = {
+      type: "icicle", branchvalues: "total", level, maxdepth: rows,
+      tiling: { orientation: "v" }, pathbar: { visible: false }, leaf: { opacity: 1 },
+      ids: [...byId.keys()],
+      parents: boxes.map(({ parent }) => (parent < 0 ? "" : `box${parent}`)),
+      values: boxes.map(({ ns }) => ns),
+      labels: boxes.map(({ name, short, ns }) => fitted(`${name} ${short}`.trim(), ns * pixels) || " "),
+      hovertext: boxes.map(({ name, place, ns }) =>
+        tip(name, place, `${Number(((100 * ns) / boxes[0].ns).toPrecision(2))}% of the sampled time, ${duration(ns)}`)),
+      textinfo: "label", textposition: "middle left", textfont: { size: 11 }, outsidetextfont: { color: "#fff" },
+      marker: {
+        colors: boxes.map(({ colour, own }) => (own ? colour ?? STEP : paler(colour ?? STEP))),
+        line: { color: style("--card"), width: 0.6 },
+      },
+    };
+    return plot(root, [graph], { height: 22 * rows + 4, margin: { l: 0, r: 0, b: 2 }, uniformtext: HIDE_UNFIT });
+  }
+  // Plotly's own zoom would keep the labels as they were cut.
+  (await draw("box0")).on("plotly_icicleclick", ({ nextLevel }) => {
+    draw(nextLevel || "box0");
+    return false;
   });
 }
 
 function stepAxis(columns) {
   const most = largest(columns.map((column) => column.tick.length)) > 4 ? 8 : 12;
   const every = [1, 2, 5, 10, 20, 25, 50].find((gap) => columns.length <= gap * most);
-  const ticks = [...columns.keys()].filter((at) => at % every === 0);
+  // A warm-up that was split off its column would put every tick one column short of a round step.
+  const shift = Number(columns[0].steps + columns[1]?.steps === columns[2]?.steps);
+  const ticks = [...columns.keys()].filter((at) => at === 0 || (at > shift && (at - shift) % every === 0));
   return { range: [-0.5, columns.length - 0.5], tickvals: ticks, ticktext: ticks.map((at) => columns[at].tick) };
 }
 

@@ -6,9 +6,9 @@ would shrink a spike by the number of steps that happen to share its column.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from functools import reduce
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -48,10 +48,13 @@ def step_charts(
 def _columns(group: Group) -> list[Array]:
     """The steps of each column. Steps that are not counted never stand for those that are."""
     count = len(group.numbers)
-    size = -(-count // _MOST_COLUMNS)
+    round_sizes = (
+        digit * 10**power for power in itertools.count() for digit in (1, 2, 3, 4, 5, 6, 8)
+    )
+    size = next(size for size in round_sizes if size * _MOST_COLUMNS >= count)
     edges = {*range(0, count, size), count}
     edges |= {end for end, odd in ((1, 0), (count - 1, -1)) if not group.counted[odd]}
-    columns = [np.arange(first, end) for first, end in pairwise(sorted(edges))]
+    columns = [np.arange(first, end) for first, end in itertools.pairwise(sorted(edges))]
     return [s[group.counted[s]] if group.counted[s].any() else s for s in columns]
 
 

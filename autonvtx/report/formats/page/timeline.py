@@ -33,13 +33,14 @@ def timelines(group: Group, ranks: Ranks, colours: dict[str, str]) -> list[dict[
         rows = ranks.for_timeline(column, with_oddest=kind == "Slowest step")
         tracks = [_track(group, row, column, ranks.name(row), colours) for row in rows]
         title = f"{kind}: step {group.numbers[column]}, {duration(group.step_times[column])}"
-        views.append({"title": title, "tracks": [track for track in tracks if track]})
+        title += " (mean over ranks)" * (len(group.processes) > 1)
+        views.append({"title": title, "tracks": tracks})
     return views
 
 
 def _track(
     group: Group, row: int, column: int, name: str, colours: dict[str, str]
-) -> dict[str, Any] | None:
+) -> dict[str, Any]:
     """One process's step, with times from its start. The gap before it has negative times."""
     source, span = group.processes[row].source, step_span(group, row, column, group.has_gaps)
     begin, _ = step_span(group, row, column)
