@@ -11,11 +11,12 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(VENV)/.project
 	@out=autonvtx-runs/demo-$$(date +%Y%m%d-%H%M%S) && \
-	$(BIN)/autonvtx run --rules examples/rules.yaml --steps 10-19 --out $$out \
-		-- $(BIN)/python examples/train.py && \
+	OMP_NUM_THREADS=1 $(BIN)/autonvtx run --rules examples/rules.yaml --sample --steps 10-59 --out $$out \
+		-- $(BIN)/python examples/train.py --steps 60 && \
 	$(BIN)/autonvtx report $$out && \
 	$(BIN)/autonvtx report $$out --format html -o $$out/report.html && \
-	echo "Open $$PWD/$$out/report.html"
+	echo "Open $$PWD/$$out/report.html" && \
+	$(BIN)/autonvtx report $$out --format json | $(BIN)/python examples/slowest_line.py
 
 test: $(VENV)/.tests $(VENV)/.frameworks nsys
 	$(PYTEST) --durations=10

@@ -47,7 +47,7 @@ SOURCES = {
 }
 
 
-def timed(source, flags, tools, quick, prefix=()):
+def timed(source, flags, tools, quick, prefix=(), program="time_steps.py", steps_a_round=1):
     """For each of several processes and each of `tools`, the seconds of every step."""
     name, rules = SOURCES[source]
     Path("steps.yaml").write_text(rules)
@@ -55,7 +55,7 @@ def timed(source, flags, tools, quick, prefix=()):
     processes, rounds = (3, 100) if quick else (6, 200)
     runs = []
     for _ in range(processes):
-        job = [sys.executable, JOBS / "time_steps.py", rounds, "seconds.json", *tools]
+        job = [sys.executable, JOBS / program, rounds // steps_a_round, "seconds.json", *tools]
         output_of(*prefix, *job, env=variables)
         runs.append(json.loads(Path("seconds.json").read_text()))
     check_agent_worked("run", name)
@@ -86,6 +86,8 @@ def rows(quick):
         yield row(measure, runs, budget=1.01, periodic=one_look / POLL_SECONDS)
         runs = timed(source, [], ["nothing", "autonvtx"], quick)
         yield row(f"Step while recording, counted by {source}", runs, budget=1.02)
+    runs = timed("the optimizer", [], [], quick, program="time_sampled_steps.py", steps_a_round=10)
+    yield row("Step with `--sample`, beside one that is only recorded", runs, budget=1.03)
     under_nsys = nsys_profile("report", PRESET)
     runs = timed("the optimizer", ["--modules"], ["nsys", "autonvtx"], quick, under_nsys)
     yield row(f"Step with `--modules` under nsys, beside `{PRESET}`", runs, budget=1.03)

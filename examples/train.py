@@ -1,6 +1,7 @@
 """Trains a small causal transformer to continue repeating sequences. Runs on a CPU or a GPU."""
 
 import argparse
+import math
 
 import torch
 from torch import nn
@@ -56,6 +57,11 @@ def compute_loss(logits, targets):
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
+def weight_norm(model):
+    """Needlessly slow, as logging code often is. `make demo` finds the line."""
+    return math.hypot(*[value for each in model.parameters() for value in each.flatten().tolist()])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
@@ -77,8 +83,9 @@ def main():
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
+        norm = weight_norm(model)
         if step % 5 == 0 or step == options.steps:
-            print(f"step {step}: loss {loss.item()}")
+            print(f"step {step}: loss {loss.item()}, weight norm {norm:.2f}")
 
 
 if __name__ == "__main__":

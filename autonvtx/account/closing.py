@@ -193,7 +193,7 @@ def _whereabouts(run: Run, plan: Plan, processes: Sequence[Process], lost: bool)
     if profiled and not any(note.get("kind") == "nsys" for note in notes):
         where = "the ranges are in the profiler's own report, if it wrote one"
         yield f"{where}; next: autonvtx report FILE.nsys-rep"
-    if reports or any(process.log.all("label") for process in processes):
+    if reports or any(p.log.all("label") or p.log.samples_path.exists() for p in processes):
         yield f"next: autonvtx report {shlex.quote(folder)}"
     elif not processes:
         yield "next: autonvtx doctor"

@@ -11,7 +11,7 @@ from autonvtx.report import attempts
 from autonvtx.report.output import output_to
 from autonvtx.report.readers import open_recording
 
-FORMATS = ("text", "json", "csv", "html", "perfetto")
+FORMATS = ("text", "json", "csv", "html", "perfetto", "rules")
 _LISTING_ATTEMPTS = ("text", "json", "html")
 
 

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -22,6 +23,8 @@ from autonvtx.nsys import command as nsys_command
 from autonvtx.nsys.environment import attached_profiler
 from autonvtx.nsys.program import find_nsys
 from autonvtx.plan import Plan, Rule, Selector
+from autonvtx.run_folder import samples
+from autonvtx.sampler.remote import Keeper
 
 _FRAMEWORKS = (
     *("deepspeed", "lightning", "pytorch-lightning", "transformers", "accelerate"),
@@ -43,6 +46,7 @@ def checks() -> Iterator[Check]:
     yield from _variables()
     yield from _libraries()
     yield _recorder()
+    yield _sampling()
     yield from _profiler()
     yield from _driver_and_torch()
     found = [f"{name} {version}" for name in _FRAMEWORKS if (version := _version(name))]
@@ -95,6 +99,24 @@ def _recorder() -> Check:
     if fastest_cursor() is Cursor:
         return Check("recorder", "pure Python; installed with a C compiler at hand, it costs less")
     return Check("recorder", "compiled")
+
+
+def _sampling() -> Check:
+    """Samples this very process, in the way that a job's is."""
+    if not (py_spy := locations.py_spy()):
+        return Check("sampling", "py-spy is not installed", "for --sample, pip install py-spy")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            keeper = Keeper(py_spy, f"{folder}/switch", f"{folder}/samples", 60)
+            keeper.await_start(20)
+            keeper.sample_for(0.2)
+            keeper.await_end(20)
+            stretches, failures = samples.read(Path(folder, "samples"))
+    except OSError as error:
+        stretches, failures = [], [f"cannot start the sampler: {error}"]
+    if any(stretch.stacks for stretch in stretches):
+        return Check("sampling", f"works, with {py_spy}")
+    return Check("sampling", "--sample does not work", (failures or ["install py-spy again"])[0])
 
 
 def _profiler() -> Iterator[Check]:

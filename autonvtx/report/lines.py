@@ -87,6 +87,10 @@ class Profile:
             found.append(StackTime(self._phases[phase], self._stacks[stack], ns / whole, ns))
         return sorted(found, key=lambda each: -each.ns)
 
+    def stacks_in_order(self) -> list[Stack]:
+        """As they were seen, one process after another."""
+        return [self._stacks[stack] for stack in self._rows["stack"].tolist()]
+
     def lines(
         self,
         phase: str | None = None,
@@ -151,12 +155,23 @@ def _placed(samples: Samples, process: Process) -> tuple[Array, list[str]]:
     rows = np.zeros(len(sample), _ROW)
     rows["ns"] = np.minimum(seen["ns"][sample] - skipped, _PIECE_NS)
     rows["stack"], rows["phase"] = seen["stack"][sample], phase[sample]
-    step = np.maximum(steps.at(times), steps.next_after(times))
+    if not steps.real:
+        rows["step"] = NO_STEP
+        return rows[_is_past_start_up(samples, times, rows["stack"], phases)], phases.names
+    step = steps.at_or_next(times)
     rows["step"] = lookup(steps.number, step, NO_STEP)
     steady = steps.finished & ~((np.arange(len(steps.number)) == 0) & (steps.number <= warm_up))
     steady[-1] &= steps.number[-1] != process.open_step
     counts = lookup(steady, step, False)
     return rows[counts if counts.any() else step != NONE], phases.names
+
+
+def _is_past_start_up(samples: Samples, times: Array, stack: Array, phases: PhaseMap) -> Array:
+    """Without steps, start-up is the imports, and all that comes before a first forward pass."""
+    imports = [any("importlib._bootstrap" in f.file for f in each) for each in samples.stacks]
+    forward = phases.start[phases.is_one_of(phases.at(phases.start), "forward")]
+    is_past: Array = ~np.take(imports, stack) & (times >= (forward.min() if len(forward) else 0))
+    return is_past
 
 
 def _on_clock_of_steps(samples: Samples, steps: Steps) -> Array:

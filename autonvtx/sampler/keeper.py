@@ -24,6 +24,8 @@ def main(program: str, pid: str, switch: str, output: str) -> None:
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     os.setsid()
     os.chdir("/")
+    with contextlib.suppress(OSError):  # On the core that a rank is pinned to, it would slow that.
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
     # A scheduler signals all of a job's processes. py-spy inherits this, and both end with the job.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)

@@ -64,6 +64,10 @@ def tool_name(settings: Settings) -> str:
 
 def make_tool(name: str, identity: Identity, journal: Journal) -> tuple[list[Sink], list[Profiler]]:
     # nsys loses its last events when a process dies, and the recorder does not.
-    backup = [_recorder] if name == "nsys" and journal.plan.settings.windows is not None else []
+    settings = journal.plan.settings
+    backs_up = name == "nsys" and settings.windows is not None
+    # Samples need the phases, and some tools leave no ranges in the run folder.
+    goes_elsewhere = name in ("nvtx", "accelerator") or (name, settings.windows) == ("torch", None)
+    backup = [_recorder] if backs_up or (settings.sample and goes_elsewhere) else []
     parts = [make(identity, journal) for make in (*TOOLS[name], *backup)]
     return [sink for sink, _ in parts], [each for _, profilers in parts for each in profilers]

@@ -14,6 +14,7 @@ from autonvtx.report import attempts, overview
 from autonvtx.report.breakdown import BETWEEN, CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
 from autonvtx.report.findings import findings_of
 from autonvtx.report.gpu import GPU_MEASURES
+from autonvtx.report.lines_text import lines_json
 from autonvtx.report.model import Array, Recording
 from autonvtx.report.no_grad import NO_GRAD, NO_GRAD_BETWEEN
 from autonvtx.report.summary import Group, Summary, summarise
@@ -44,6 +45,7 @@ def write(recording: Recording, out: TextIO) -> None:
         "whole_run": whole.to_json() if (whole := whole_run(summary)) else None,
         "roles": [{**_role(group), "steps": place_of_steps} for group in summary.groups],
         "ranges": _ranges(summary),
+        "lines": lines_json(summary),
         "findings": [_rounded(asdict(finding)) for finding in findings_of(summary)],
         "warnings": list(dict.fromkeys(recording.warnings)),
     }

@@ -12,6 +12,7 @@ from autonvtx.common.messages import printable
 from autonvtx.report import attempts, overview
 from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
 from autonvtx.report.findings import Finding, finding_lines, findings_of, why_none
+from autonvtx.report.lines_text import lines_table
 from autonvtx.report.model import Array, Recording
 from autonvtx.report.summary import Group, Summary, summarise
 from autonvtx.report.whole_run import whole_run
@@ -63,6 +64,7 @@ def _group(group: Group, findings: list[Finding]) -> Iterator[str]:
             yield from table([header, *_cells(rows, shown)], widest=34)
     if shown:
         yield from _more(len(group.processes) - len(shown), "more rank")
+    yield from lines_table(group)
 
 
 def _cells(rows: list[overview.Row], shown: list[int]) -> list[list[str]]:

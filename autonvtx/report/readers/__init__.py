@@ -76,6 +76,8 @@ def _open_folder(run: Run) -> Recording:
                 process = replace(process, source=InMemory(activity))
             processes.append(process)
     sources |= {"recorder"} if recorded else set()
+    if not (processes or recorded) and (processes := logs.only_sampled(run)):
+        sources.add("py-spy")
     losses = losses_of(run)
     if not processes and not recorded:
         raise UsageError("\n".join(warnings) or _why_empty(run, losses))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from autonvtx.plan import Window
 from autonvtx.report.model import Process, Source
-from autonvtx.report.readers.samples import read_samples
+from autonvtx.report.readers.samples import read_samples, span_of_samples
 from autonvtx.report.readers.set_up import without_set_up_steps
 from autonvtx.run_folder.layout import NO_STEP
 from autonvtx.run_folder.reader import ProcessLog, Run
@@ -47,6 +47,11 @@ def process_of(log: ProcessLog, source: Source) -> Process:
         samples=partial(read_samples, log) if log.latest("sampling") else None,
         log=log,
     )
+
+
+def only_sampled(run: Run) -> list[Process]:
+    """The processes of a run in which no rule fired, but stacks were sampled."""
+    return [process_of(log, span) for log in run.processes if (span := span_of_samples(log))]
 
 
 def settings_of(run: Run) -> dict[str, str]:

@@ -7,11 +7,15 @@ import re
 
 import numpy as np
 
-from autonvtx.report.model import SAMPLE, Frame, Samples, Stack
+from autonvtx.report.model import RANGE, SAMPLE, Activity, Frame, Label, Samples, Source, Stack
+from autonvtx.report.sources import InMemory
 from autonvtx.run_folder import samples
+from autonvtx.run_folder.layout import NO_STEP
 from autonvtx.run_folder.reader import Event, ProcessLog
 from autonvtx.run_folder.samples import NO_STACK, Stretch
 
+_SAMPLED = Label("py-spy", None, "sampled")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(.*)")
 # Code that Python or a compiler generated.
 _GENERATED = re.compile(r"^<|/torchinductor_[^/]*/")
@@ -38,13 +42,29 @@ def read_samples(log: ProcessLog) -> Samples:
     return Samples(list(places), np.array(rows, SAMPLE), anchors)
 
 
+def span_of_samples(log: ProcessLog) -> Source | None:
+    """For a process that has no ranges: one range that spans its samples."""
+    rows = read_samples(log).rows
+    if not len(rows):
+        return None
+    whole = (rows["time"].min(), (rows["time"] + rows["ns"]).max(), 0, NO_STEP, 0, 0)
+    return InMemory(Activity([_SAMPLED], np.array([whole], RANGE)))
+
+
 def _number(event: Event, key: str) -> int:
     value = event.get(key)
     return value if isinstance(value, int) and abs(value) < 2**61 else 0
 
 
+def _is_comprehension_of(caller: Frame, file: str, function: str) -> bool:
+    """Its time belongs to the line that it is written on, and not to a function of its own."""
+    outer, _, name = function.rpartition(".")
+    is_inside = outer.startswith(caller.function) or not outer
+    return file == caller.file and name in _COMPREHENSIONS and is_inside
+
+
 class _Code:
-    """What the job said of its own code: see `agent.profilers.sampling.code_map`."""
+    """What the job said of its own code: see `agent.profilers.code_map`."""
 
     def __init__(self, log: ProcessLog) -> None:
         events, latest = log.all("sampling"), log.latest("sampling")
@@ -73,8 +93,12 @@ class _Code:
             )
             is_wrapper.append(f"{file}:{line}:{function.rpartition('.')[2]}" in self._wrappers)
             is_wrapper[-1] &= not is_target
-            is_ours = is_wrapper[-1] or file.startswith(self._ours)
-            stacks.append(above if is_ours else (*above, self._frame(file, line, function)))
+            if is_wrapper[-1] or file.startswith(self._ours):
+                stacks.append(above)
+            elif above and _is_comprehension_of(above[-1], file, function):
+                stacks.append((*above[:-1], above[-1]._replace(line=line)))
+            else:
+                stacks.append((*above, self._frame(file, line, function)))
         return stacks
 
     def _frame(self, file: str, line: int, function: str) -> Frame:
