@@ -23,8 +23,8 @@ from autonvtx.report.phases import PhaseMap
 from autonvtx.report.steps import Steps, steps_of
 from autonvtx.run_folder.layout import NO_STEP
 
-# py-spy notes a sample's time once it has read all threads, so it is this uncertain.
-_DOUBT_NS = 2_000_000
+# py-spy notes a sample's time some while after it took it: on a busy machine, this much.
+_DOUBT_NS = 10_000_000
 # A stack that lasts is cut into pieces of this length, so that each step gets its own part.
 _PIECE_NS = 50_000_000
 # The recorder's ranges and the samples have one clock. A profiler's own may be off by this much.
@@ -155,6 +155,9 @@ def _placed(samples: Samples, process: Process) -> tuple[Array, list[str]]:
     rows = np.zeros(len(sample), _ROW)
     rows["ns"] = np.minimum(seen["ns"][sample] - skipped, _PIECE_NS)
     rows["stack"], rows["phase"] = seen["stack"][sample], phase[sample]
+    # A collection stops the thread on whatever line it is, so no stack tells of it.
+    at_middle = phases.at(times + rows["ns"] // 2)
+    rows["phase"] = np.where(phases.is_one_of(at_middle, "gc"), at_middle, rows["phase"])
     if not steps.real:
         rows["step"] = NO_STEP
         return rows[_is_past_start_up(samples, times, rows["stack"], phases)], phases.names
@@ -193,6 +196,8 @@ def _phases_at(times: Array, stack: Array, phases: PhaseMap) -> Array:
     is_near = np.searchsorted(edges, times - _DOUBT_NS) < np.searchsorted(edges, times + _DOUBT_NS)
     votes = np.zeros((stack.max() + 1, len(phases.names)))
     np.add.at(votes, (stack, phase), 1)
+    votes[:, phases.other] += 0.1  # for a stack that has no vote left
     votes = votes[stack]
     votes[np.arange(len(phase)), phase] += 0.5  # A tie leaves it as it is.
-    return np.where(is_near, votes.argmax(axis=1), phase)
+    votes[:, phases.is_one_of(np.arange(len(phases.names)), "gc")] = 0
+    return np.where(is_near | phases.is_one_of(phase, "gc"), votes.argmax(axis=1), phase)

@@ -9,15 +9,17 @@ import contextlib
 import os
 import select
 import signal
+import tempfile
 import time
 
 from autonvtx.run_folder import samples
-from autonvtx.run_folder.samples import DEADLINE, READY
+from autonvtx.run_folder.samples import DEADLINE, READY, Stretch
 from autonvtx.sampler import py_spy
 
 _POLL_SECONDS = 0.02
 _STRETCH_SECONDS = 60
 _PATIENCE_SECONDS = 20  # for py-spy to end
+_DOUBT_NS, _MOST_RESTARTS = 2_000_000, 8
 
 
 def main(program: str, pid: str, switch: str, output: str) -> None:
@@ -35,9 +37,9 @@ def main(program: str, pid: str, switch: str, output: str) -> None:
             time.sleep(0.002)
         while job.wants_samples():
             try:
-                result = py_spy.result_of(_sample(program, job), job.pid)
+                result = _sample(program, job)
             except OSError as error:
-                result = f"cannot run {program}: {error.strerror}; install py-spy again"
+                result = f"cannot run {program}: {error.strerror}"
             if isinstance(result, str) and not job.is_alive():
                 break  # It ended while py-spy was starting.
             with open(output, "ab") as file:
@@ -75,21 +77,57 @@ class _Job:
         os.pwrite(self._switch, READY, DEADLINE.size)
 
 
-def _sample(program: str, job: _Job) -> bytes:
-    """Runs py-spy once, and returns all that it printed."""
-    reading, writing = os.pipe()
-    spy = os.posix_spawn(
-        program,
-        [program, *py_spy.arguments(job.pid, _STRETCH_SECONDS)],
-        py_spy.ENVIRONMENT,
-        file_actions=[(os.POSIX_SPAWN_DUP2, writing, number) for number in (1, 2)],
-    )
-    os.close(writing)
+class _PySpy:
+    """One run of it. Its log goes to a file: a write to a pipe would hand its core over to us."""
+
+    def __init__(self, program: str, pid: int) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.output, writing = os.pipe()
+        streams = {1: writing, 2: self._log.fileno()}
+        self.pid = os.posix_spawn(
+            program,
+            [program, *py_spy.arguments(pid, _STRETCH_SECONDS)],
+            py_spy.ENVIRONMENT,
+            file_actions=[(os.POSIX_SPAWN_DUP2, ours, its) for its, ours in streams.items()],
+        )
+        os.close(writing)
+
+    def log(self) -> bytes:
+        return os.pread(self._log.fileno(), 2**20, 0)
+
+    def has_printed(self, seconds: float) -> bool:
+        """Or has ended."""
+        return bool(select.select([self.output], [], [], seconds)[0])
+
+    def end(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+        os.waitpid(self.pid, 0)
+        os.close(self.output)
+        self._log.close()
+
+
+def _start(program: str, pid: int) -> _PySpy:
+    """On a busy machine, starts py-spy again until it is clear when its clock began."""
+    doubts: list[int] = []
+    while True:
+        spy = _PySpy(program, pid)
+        while (doubt := py_spy.doubt_ns(spy.log())) is None:
+            if spy.has_printed(0.002):
+                return spy
+        # Some of the doubt is work that every start has, and that grows with the job's libraries.
+        if doubt < min(doubts, default=_DOUBT_NS) + _DOUBT_NS or len(doubts) == _MOST_RESTARTS:
+            return spy
+        doubts.append(doubt)
+        spy.end()
+
+
+def _sample(program: str, job: _Job) -> Stretch | str:
+    spy = _start(program, job.pid)
     printed, is_ready, wanted_at = bytearray(), False, time.monotonic()
     try:
         while time.monotonic() < wanted_at + _PATIENCE_SECONDS:
-            if select.select([reading], [], [], _POLL_SECONDS)[0]:
-                if not (more := os.read(reading, 2**20)):
+            if spy.has_printed(_POLL_SECONDS):
+                if not (more := os.read(spy.output, 2**20)):
                     break
                 printed += more
                 if not is_ready and (is_ready := py_spy.SAMPLING in printed):
@@ -97,9 +135,7 @@ def _sample(program: str, job: _Job) -> bytes:
             elif job.wants_samples():
                 wanted_at = time.monotonic()
             else:  # Again and again: py-spy ignores it until it has attached.
-                os.kill(spy, signal.SIGINT)
+                os.kill(spy.pid, signal.SIGINT)
+        return py_spy.result_of(bytes(printed), spy.log(), job.pid)
     finally:
-        os.close(reading)
-        os.kill(spy, signal.SIGKILL)
-        os.waitpid(spy, 0)
-    return bytes(printed)
+        spy.end()

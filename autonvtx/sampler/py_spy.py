@@ -11,8 +11,9 @@ from datetime import datetime
 from autonvtx.run_folder.samples import NO_STACK, Stretch
 
 SAMPLING = b"Sampling process"
-# A trace's times count from a moment that py-spy does not tell. It logs its options just before.
-ENVIRONMENT = {"RUST_LOG": "py_spy::config=info"}
+# A trace's times count from a moment that py-spy does not tell. It logs its options just before,
+# and its next line once it has read the job's memory map.
+ENVIRONMENT = {"RUST_LOG": "py_spy::config=info,py_spy::python_process_info=info"}
 _LOGGED = re.compile(rb"^\[([-\dT:]{19})\.(\d{9})Z INFO ", re.MULTILINE)
 _TRACE = re.compile(rb'^\[(?:\{".*)?\]$', re.MULTILINE)
 _RATE = 97
@@ -24,16 +25,27 @@ def arguments(pid: int, seconds: int) -> list[str]:
     return ["record", f"--pid={pid}", f"--rate={_RATE}", f"--duration={seconds}", *how.split()]
 
 
-def result_of(printed: bytes, pid: int) -> Stretch | str:
+def doubt_ns(log: bytes) -> int | None:
+    """The length of the span in which its clock began. None until the log tells."""
+    times = _times_in(log)
+    return times[1] - times[0] if len(times) > 1 else None
+
+
+def _times_in(log: bytes) -> list[int]:
+    return [
+        int(datetime.fromisoformat(f"{second.decode()}+00:00").timestamp()) * 10**9 + int(rest)
+        for second, rest in _LOGGED.findall(log)
+    ]
+
+
+def result_of(printed: bytes, log: bytes, pid: int) -> Stretch | str:
     """The samples, or why there are none and what to do about it."""
-    trace, logged = _TRACE.search(printed), _LOGGED.findall(printed)
-    if trace and logged:
-        second, nanoseconds = logged[-1]
-        origin = int(datetime.fromisoformat(f"{second.decode()}+00:00").timestamp()) * 10**9
-        return _stretch(trace[0], origin + int(nanoseconds) + time.monotonic_ns() - time.time_ns())
-    if re.search(rb"permission denied|not permitted", printed, re.IGNORECASE):
+    trace, times = _TRACE.search(printed), _times_in(log)
+    if trace and times:
+        return _stretch(trace[0], times[0] + time.monotonic_ns() - time.time_ns())
+    if re.search(rb"permission denied|not permitted", printed + log, re.IGNORECASE):
         return _why_refused(pid)
-    error = re.search(rb"^Error: (.*)", printed, re.MULTILINE)
+    error = re.search(rb"^Error: (.*)", log, re.MULTILINE)
     words = error[1].decode(errors="replace")[:300] if error else "it ended with no samples"
     return f"py-spy failed: {words}; a new Python may need `pip install -U py-spy`"
 

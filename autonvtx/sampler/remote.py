@@ -18,7 +18,7 @@ from autonvtx.run_folder import owners
 from autonvtx.run_folder.samples import DEADLINE, READY
 
 _PR_SET_PTRACER = 0x59616D61
-_PASSED_ON = ("LD_LIBRARY_PATH", "PYTHONHOME")
+_PASSED_ON = ("LD_LIBRARY_PATH", "PYTHONHOME", "TMPDIR")
 # The shell leaves the keeper behind. It prints its pid, and whether a non-ancestor may read us.
 _DETACH = '"$@" >/dev/null & echo $!; true </proc/$PPID/mem && echo permitted'
 

@@ -90,3 +90,26 @@ def test_cuda_is_known_without_samples(run):
     assert not group_of(run).uses_cuda
     process.event("cuda")
     assert (group_of(run).uses_cuda, group_of(run).profile) == (True, None)
+
+
+def test_a_collection_is_not_charged_to_the_line_that_it_stopped(run):
+    (process := run.process()).steps([[(None, 50), ("gc", 100), (None, 50)]] * 3)
+    process.sampled([(0, 600, LOG)])
+    assert told(group_of(run).profile.lines("other")) == [("/job/train.py:21", "other", 0.5)]
+
+
+def test_a_comprehension_is_part_of_its_function(run):
+    train(process := run.process())
+    process.sampled(
+        [(150, 170, SAVE), (170, 190, f"{SAVE} /job/train.py:25:save.<locals>.<listcomp>")]
+    )
+    assert told(group_of(run).profile.lines()) == [("/job/train.py:25", "other", 1.0)]
+
+
+def test_damaged_samples_are_a_warning(run):
+    (process := run.process()).sampled(train(process))
+    (path,) = run.write().glob("processes/*.samples")
+    path.write_bytes(path.read_bytes().replace(b"[-1,", b"[7,") + b'{"start_ns": 1')
+    recording = open_recording(run.path)
+    assert summarise(recording).groups[0].profile is None
+    assert [each for each in recording.warnings if "is damaged" in each]

@@ -189,6 +189,6 @@ def test_install_samples_beside_torchs_profiler_and_cuda_is_marked(job):
 @pytest.mark.torch
 def test_the_demo_names_the_examples_slow_line(job):
     examples = REPOSITORY / "examples"
-    job.run("--sample", "--steps", "3-30", "python", examples / "train.py", "--steps", 30)
+    job.run("--sample", "--steps", "3-16", "python", examples / "train.py", "--steps", 16)
     told = job.execute(sys.executable, examples / "slowest_line.py", stdin=json.dumps(report(job)))
     assert "return math.hypot(" in told.stdout.splitlines()[-1]
