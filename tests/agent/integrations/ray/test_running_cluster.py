@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from autonvtx.report.readers import open_recording
+from autonvtx.report.summary import summarise
 from tests.agent.integrations.ray.clusters import JOBS, Cluster
 from tests.support.jobs import PYTHON, names_in, recorded_ranges, steps_in
 from tests.support.needs import need_modules
@@ -175,3 +177,13 @@ def test_a_killed_drivers_account_says_where_the_records_are(cluster):
     assert run.status != 0
     assert str(spool) in run.account
     assert names_in(recorded_ranges(spool))["Learner.learn"]
+
+
+@pytest.mark.parametrize("steps", ["--steps 2-4", ""])
+def test_a_workers_samples_come_home(cluster, steps):
+    run = run_job(cluster, f"sampled{len(steps)}", f"--sample --strict {steps}", "napping.py")
+    assert "sampled the stacks of Napper, controller" in run.account
+    groups = summarise(open_recording(run.out)).groups
+    slowest = {group.role: group.profile.lines()[0].frame.function for group in groups}
+    assert slowest == {"controller": "train_step", "Napper": "Napper.nap"}
+    assert not list(cluster.spools.iterdir())
