@@ -6,7 +6,7 @@ ranges and steps cut to that piece. Only the tables are kept.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -44,6 +44,8 @@ class Totals:
 
     whole: dict[Label, Array] = field(default_factory=dict)
     steady: dict[Label, Array] = field(default_factory=dict)  # after the warm-up
+    # For each role, its calls from the warm-up's end to that of the last finished step.
+    calls: dict[str | None, Counter[Label]] = field(default_factory=lambda: defaultdict(Counter))
 
     def add(self, labels: list[Label], whole: Array, steady: Array) -> None:
         for sums, rows in ((self.whole, whole), (self.steady, steady)):
@@ -77,6 +79,8 @@ def break_down(
             tables |= gpu.time_by_phase(piece, phases, cut)
         _add_tables(breakdown, at, phases.names, tables)
         sums = sums + _add_ranges(breakdown, piece, began_here, phases, cut, at.start)
+        if steps.real and not process.helper:
+            totals.calls[process.role].update(_counted_calls(breakdown, piece, began_here))
     totals.add(piece.labels, *sums)
     return breakdown
 
@@ -88,6 +92,14 @@ def _warm_up_end(process: Process, steps: Steps, leaders: list[Breakdown]) -> in
         return int(steps.end[0]) if is_left_out else 0
     running = [each for each in leaders if each.steps.end[-1] > steps.start[0]]
     return min(running, key=lambda each: each.steps.start[0]).warm_up_end if running else 0
+
+
+def _counted_calls(breakdown: Breakdown, piece: Activity, began_here: Array) -> dict[Label, int]:
+    steps, start = breakdown.steps, piece.ranges["start"]
+    first = max(breakdown.warm_up_end, steps.start[0])
+    last = steps.end[-1] if steps.finished[-1] else steps.start[-1]
+    calls = np.bincount(piece.ranges["label"][began_here & (first <= start) & (start < last)])
+    return {piece.labels[index]: int(calls[index]) for index in np.flatnonzero(calls).tolist()}
 
 
 def _add_tables(

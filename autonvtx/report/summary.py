@@ -56,6 +56,7 @@ class Group:
     tables: dict[str, Array]  # for each measure, ranks by steps by phases
     own_by_step: OwnByStep
     origin: int  # the Unix time from which `starts` count
+    calls: Counter[Label]  # in the counted steps and between them, over all ranks
 
     @property
     def has_steps(self) -> bool:
@@ -155,7 +156,9 @@ def summarise(recording: Recording) -> Summary:
         (helpers if process.helper else by_role)[process.role].append(breakdown)
     if not by_role and not helpers:
         raise UsageError("\n".join([*recording.warnings, f"{recording.name} holds no ranges"]))
-    groups = [_group(role, members) for role, members in (by_role or helpers).items()]
+    groups = [
+        _group(role, members, totals.calls[role]) for role, members in (by_role or helpers).items()
+    ]
     groups.sort(key=lambda group: (not group.has_steps, group.role != CONTROLLER))
     for row in totals.steady.values():  # A call that began earlier counts if it is the only one.
         row[CALLS] = max(row[CALLS], 1)
@@ -166,7 +169,7 @@ def _most_own_first(totals: dict[Label, Array]) -> list[tuple[Label, Array]]:
     return sorted(totals.items(), key=lambda item: (-item[1][OWN], repr(item[0])))
 
 
-def _group(role: str | None, members: list[Breakdown]) -> Group:
+def _group(role: str | None, members: list[Breakdown], calls: Counter[Label]) -> Group:
     members = [member for member in members if member.steps.real] or members
     columns, width = _line_up(members)
     numbers, starts = np.zeros(width, np.int64), np.full((len(members), width), np.nan)
@@ -191,7 +194,18 @@ def _group(role: str | None, members: list[Breakdown]) -> Group:
     own = OwnByStep(cells, (~np.isnan(starts)).sum(axis=0))
     processes = [member.process for member in members]
     return Group(
-        role, processes, phases, numbers, finished, warm_up, open_ended, starts, tables, own, origin
+        role,
+        processes,
+        phases,
+        numbers,
+        finished,
+        warm_up,
+        open_ended,
+        starts,
+        tables,
+        own,
+        origin,
+        calls,
     )
 
 

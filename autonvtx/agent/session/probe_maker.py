@@ -9,6 +9,7 @@ from autonvtx.agent import probes
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes import Condition, Probe, arguments
 from autonvtx.agent.probes.sites import Binding, Site
+from autonvtx.agent.session.range_costs import RangeCosts
 from autonvtx.agent.sinks.no_grad import marking_no_grad
 from autonvtx.agent.sinks.rule_ranges import range_probe
 from autonvtx.agent.sinks.sink import Sink, prepare_all
@@ -28,6 +29,7 @@ class ProbeMaker:
         self._prepare = functools.partial(prepare_all, sinks)
         self._selectors = plan.selectors()  # the rules' first, and then the marks'
         self._marks = [(source, mark) for source in plan.step_sources for mark in source.marks]
+        self._costs = RangeCosts(journal)
         self._nestings: dict[object, probes.Nesting] = {}
 
     def step_probes(self, site: Site) -> list[Probe]:
@@ -88,6 +90,7 @@ class ProbeMaker:
             self._journal.event_once("fired", selector=index)
         if rule.selector.outermost:
             probe = probes.outermost_only(probe, self._rule_nesting(index))
+        self._costs.measure(probe, index, binding.qualname)
         return probe
 
     def _reporting_use(self, probe: Probe, index: int) -> Probe:

@@ -10,7 +10,9 @@ from autonvtx.report.findings.bottlenecks import slow_collectives, slow_data
 from autonvtx.report.findings.evidence import FEWEST_STEPS, Comparable, Finding, run_time
 from autonvtx.report.findings.layout import finding_lines
 from autonvtx.report.findings.ledger import Ledger
+from autonvtx.report.findings.memory_growth import memory_growth
 from autonvtx.report.findings.on_gpu import gpu_bottlenecks
+from autonvtx.report.findings.overhead import overhead
 from autonvtx.report.findings.overlaps import without_echoes
 from autonvtx.report.findings.pauses import pauses
 from autonvtx.report.findings.periodic import periodic
@@ -39,7 +41,11 @@ def findings_of(summary: Summary) -> list[Finding]:
         for group in summary.groups
         for finding in _about_time(group, leads=group is summary.groups[0])
     ]
-    return sorted(without_echoes(found), key=lambda finding: -finding.total_ns)
+    found = without_echoes(found)
+    for group in summary.groups:
+        found += (_with_share(each, group) for each in overhead(group))
+        found += memory_growth(group)
+    return sorted(found, key=lambda finding: -finding.total_ns)
 
 
 def _about_time(group: Group, leads: bool) -> Iterator[Finding]:
