@@ -65,7 +65,8 @@ def _percentage(text: str) -> float:
 
 def execute(arguments: argparse.Namespace) -> int:
     recordings = _open([arguments.baseline, arguments.run], arguments.attempt)
-    before, after = (summarise(recording) for recording in recordings)
+    # Two runs are in memory at once, and no figure is shown with more than a few digits.
+    before, after = (summarise(recording, "float32") for recording in recordings)
     for warning in dict.fromkeys(recordings[0].warnings + recordings[1].warnings):
         say(warning)
     comparisons = [compare(*pair) for pair in pair_roles(before, after)]

@@ -38,6 +38,9 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] in (["report"], ["diff"]):
+        # numpy would reserve memory for a thread on every core, and these use none of them.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         arguments = _parser(words[0] if words else "").parse_args(words)
         status = int(arguments.execute(arguments))
@@ -47,6 +50,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except MemoryError:
         say(_OUT_OF_MEMORY)
+        return 2
+    except ImportError as error:
+        if "failed to map segment" not in str(error):  # There was no room for one of numpy's files.
+            raise
+        say(f"{_OUT_OF_MEMORY} ({str(error).strip().splitlines()[-1]})")
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

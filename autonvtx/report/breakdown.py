@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from autonvtx.report import gpu, no_grad
 from autonvtx.report.intervals import NONE, add_up, add_up_cells, pieces
@@ -32,6 +33,7 @@ class Breakdown:
     process: Process
     steps: Steps
     warm_up_end: int  # 0 if the warm-up was not recorded, or is the only finished step
+    precision: DTypeLike
     # For each measure and each phase that has any, the time in each step. OTHER is always there,
     # and is NaN in the steps for which the measure is unknown.
     tables: dict[str, dict[str, Array]] = field(default_factory=lambda: defaultdict(dict))
@@ -54,11 +56,11 @@ class Totals:
 
 
 def break_down(
-    process: Process, leaders: list[Breakdown], totals: Totals, is_alone: bool
+    process: Process, leaders: list[Breakdown], totals: Totals, is_alone: bool, precision: DTypeLike
 ) -> Breakdown:
     """`is_alone`: no other process has its role, so nothing will ask who left a phase last."""
     steps = steps_of(process.source)
-    breakdown = Breakdown(process, steps, _warm_up_end(process, steps, leaders))
+    breakdown = Breakdown(process, steps, _warm_up_end(process, steps, leaders), precision)
     spans = process.source.spans()
     sums: Array = np.array(0)
     for span, at in with_progress(
@@ -110,7 +112,7 @@ def _add_tables(
         for name, part in zip(phases, table.T, strict=True):
             if name == OTHER or (part > 0).any():
                 if name not in columns:
-                    columns[name] = np.zeros(len(breakdown.steps.start))
+                    columns[name] = np.zeros(len(breakdown.steps.start), breakdown.precision)
                 combine(columns[name][at], part, out=columns[name][at])
 
 

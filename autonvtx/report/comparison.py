@@ -107,13 +107,13 @@ class _Costs:
         if with_gaps and group.has_gaps and known.sum() > 1:
             self._steps = known  # A window's first step would pass for a cheap one.
         self._host, self._gaps = group.by_step(HOST), group.by_step(BETWEEN)
-        self._with_gaps = with_gaps
+        self._with_gaps, self._numbers = with_gaps, group.numbers[self._steps]
         self.labels: dict[str, list[Label]] = {}
         for label in group.own_by_step:
             self.labels.setdefault(str(label), []).append(label)
 
     def step(self) -> Series:
-        return self._series(self._host.sum(axis=1) + self._counted(self._gaps.sum(axis=1)))
+        return self._series(self._group.step_times + self._counted(self._gaps.sum(axis=1)))
 
     def gap(self) -> Series:
         return self._series(self._counted(self._gaps.sum(axis=1)))
@@ -136,14 +136,14 @@ class _Costs:
         for measure in _GPU_SUMS.get(name, ()):
             times = times + np.nansum(group.by_step(measure), axis=1)
         steps = group.counted & ~np.isnan(busy[:, 0])
-        return Series(group.numbers[steps], times[steps])
+        return Series(group.numbers[steps], times[steps].astype(float))
 
     def _column(self, table: Array, phase: str) -> Array:
         phases = self._group.phases
         return table[:, phases.index(phase)] if phase in phases else np.zeros(len(table))
 
     def _series(self, times: Array) -> Series:
-        return Series(self._group.numbers[self._steps], times[self._steps])
+        return Series(self._numbers, times[self._steps].astype(float, copy=False))
 
 
 def _changes(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from autonvtx.common.errors import UsageError
 from autonvtx.report.breakdown import (
@@ -37,7 +38,7 @@ _PART_OF = {NO_GRAD: HOST, NO_GRAD_BETWEEN: BETWEEN}
 def mean_of_known(values: Array, axis: int | tuple[int, ...]) -> Array:
     """The mean of what is not NaN, or NaN, without numpy's warning."""
     count = (~np.isnan(values)).sum(axis)
-    mean: Array = np.nansum(values, axis) / np.where(count, count, np.nan)
+    mean: Array = np.nansum(values, axis, float) / np.where(count, count, np.nan)
     return mean
 
 
@@ -94,7 +95,7 @@ class Group:
 
     @cached_property
     def step_times(self) -> Array:
-        times: Array = self.by_step(HOST).sum(axis=1)
+        times: Array = self.by_step(HOST).sum(axis=1, dtype=float)
         return times
 
     def by_step(self, measure: str) -> Array:
@@ -140,7 +141,8 @@ class Summary:
         return any(group.has_gpu for group in self.groups)
 
 
-def summarise(recording: Recording) -> Summary:
+def summarise(recording: Recording, precision: DTypeLike = np.float64) -> Summary:
+    """`precision` is that of the tables. Single halves their memory, and keeps seven digits."""
     by_role: dict[str | None, list[Breakdown]] = defaultdict(list)
     helpers: dict[str | None, list[Breakdown]] = defaultdict(list)
     totals, in_role = Totals(), Counter(process.role for process in recording.processes)
@@ -150,7 +152,8 @@ def summarise(recording: Recording) -> Summary:
         if not (process.source.outline.work or process.source.outline.last_step):
             continue
         same_rank, is_alone = leaders[process.host, process.rank], in_role[process.role] == 1
-        breakdown = break_down(process, same_rank if process.helper else [], totals, is_alone)
+        followed = same_rank if process.helper else []
+        breakdown = break_down(process, followed, totals, is_alone, precision)
         if breakdown.steps.real:
             same_rank.append(breakdown)
         (helpers if process.helper else by_role)[process.role].append(breakdown)
@@ -214,7 +217,7 @@ def _table(
 ) -> tuple[Array, Array]:
     """The times, moved out of the members to be in memory only once; and the unknown steps."""
     # Each phase lies together, as zeros that are never written take no memory.
-    table = np.zeros((len(phases), len(members), width))
+    table = np.zeros((len(phases), len(members), width), members[0].precision)
     unknown = np.ones((len(members), width), bool)
     for row, (member, at) in enumerate(zip(members, columns, strict=True)):
         by_phase = member.tables.pop(measure, {})

@@ -46,3 +46,11 @@ def test_running_out_of_memory_is_a_clear_error(large_run, verb):
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
     assert "ran out of memory" in line
+
+
+def test_no_room_to_load_numpy_is_a_clear_error(large_run):
+    command = ["sh", "-c", 'ulimit -v 50000; exec "$@"', "sh", sys.executable, "-m", "autonvtx"]
+    result = subprocess.run([*command, "report", large_run], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "ran out of memory" in result.stderr
+    assert "Traceback" not in result.stderr
