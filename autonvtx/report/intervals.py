@@ -25,7 +25,10 @@ def innermost(start: Array, end: Array, times: Array) -> Array:
 def _enclosing(ends: Array) -> Array:
     """For each interval, the nearest earlier one that ends later, by pointer jumping."""
     enclosing = np.arange(len(ends)) - 1
-    pending = np.arange(len(ends) - 1)
+    # Most are inside no other, and would jump all the way to the first to find that out.
+    is_inside = ends < np.maximum.accumulate(ends)
+    enclosing[~is_inside] = NONE
+    pending = np.flatnonzero(is_inside)
     while len(pending := pending[ends[enclosing[pending]] <= ends[pending]]):
         enclosing[pending] = enclosing[enclosing[pending]]
     return enclosing
