@@ -99,7 +99,8 @@ def _warm_up_end(process: Process, steps: Steps, leaders: list[Breakdown]) -> in
 def _counted_calls(breakdown: Breakdown, piece: Activity, began_here: Array) -> dict[Label, int]:
     steps, start = breakdown.steps, piece.ranges["start"]
     first = max(breakdown.warm_up_end, steps.start[0])
-    last = steps.end[-1] if steps.finished[-1] else steps.start[-1]
+    is_whole = steps.finished[-1] and steps.number[-1] != breakdown.process.open_step
+    last = steps.end[-1] if is_whole else steps.start[-1]
     calls = np.bincount(piece.ranges["label"][began_here & (first <= start) & (start < last)])
     return {piece.labels[index]: int(calls[index]) for index in np.flatnonzero(calls).tolist()}
 

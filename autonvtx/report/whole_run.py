@@ -65,9 +65,22 @@ class WholeRun:
         return [sentence for applies, sentence in said if applies]
 
     def sentence(self) -> str:
-        shares = ", ".join(f"{name} {time} ({share})" for name, time, share in self.shares())
-        split = f" = {shares}" if len(self.parts) > 1 else ""
-        return " ".join([f"{self.headline()}{split}.", *self.caveats()])
+        return " ".join(self._clauses())
+
+    def lines(self, width: int) -> list[str]:
+        """The sentence, with no part's name torn from its time."""
+        lines = [""]
+        for clause in self._clauses():
+            if len(lines[-1]) + len(clause) > width:
+                lines.append("  ")
+            lines[-1] += f"{clause} "
+        return [line.rstrip() for line in lines]
+
+    def _clauses(self) -> list[str]:
+        shares = [f"{name} {time} ({share})," for name, time, share in self.shares()]
+        if len(self.parts) == 1 or not shares:
+            return [f"{self.headline()}.", *self.caveats()]
+        return [f"{self.headline()} =", *shares[:-1], f"{shares[-1][:-1]}.", *self.caveats()]
 
     def to_json(self) -> dict[str, object]:
         return {

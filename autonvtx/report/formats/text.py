@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterator
 from typing import TextIO
 
@@ -28,7 +27,7 @@ def write(recording: Recording, out: TextIO) -> None:
     sections = [
         [f"{recording.name} ({recording.source})", *attempts.listing(recording)],
         _findings(findings) or [why_none(summary)],
-        textwrap.wrap(whole.sentence(), 100) if (whole := whole_run(summary)) else [],
+        whole.lines(100) if (whole := whole_run(summary)) else [],
         *(list(_group(group, findings)) for group in summary.groups[:_MOST_ROLES]),
         _more(len(summary.groups) - _MOST_ROLES, "more role"),
         *_ranges(summary),
