@@ -22,7 +22,7 @@ SCENARIOS = ("fsdp1", "fsdp2", "collectives", "compiled", "ddp")
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return Launch(tmp_path_factory, *torchrun(), SCRIPT, *SCENARIOS)
+    return Launch(tmp_path_factory, *torchrun(), SCRIPT, "no_training", *SCENARIOS)
 
 
 @pytest.fixture(scope="module")

@@ -113,6 +113,8 @@ def tuned_with(package, base):
         def train_dataloader(self):
             return batches(10)
 
+        val_dataloader = train_dataloader
+
     model, fitter = Tuned(), trainer(package, default_root_dir=package.__name__)
     tuner = package.tuner.Tuner(fitter)
     tuner.scale_batch_size(model, max_trials=2)
