@@ -157,7 +157,7 @@ def _account(run: Run, plan: Plan, more: Sequence[Finding]) -> Account:
         if any(owner.host == owners.host() for owner in others):
             of_reports = []  # Some may be half written. The last launcher to end will tell.
     findings = [
-        *about.overview(processes),
+        *about.overview(plan, processes),
         *attempt_findings(attempts_among(processes)),
         *about.absentees(plan, processes),
         *_capture_findings(run, plan, processes, stored),

@@ -102,7 +102,7 @@ def _group(role: str, processes: Sequence[Process]) -> str:
     return f"{count} ({wording.ranks(ranks)})" if ranks else count
 
 
-def overview(processes: Sequence[Process]) -> Iterator[Finding]:
+def overview(plan: Plan, processes: Sequence[Process]) -> Iterator[Finding]:
     if not processes:
         yield Finding(
             "no process was instrumented: none imported a framework or a module that a rule names, "
@@ -117,10 +117,10 @@ def overview(processes: Sequence[Process]) -> Iterator[Finding]:
         text += f", {wording.ranks(ranks)}"
     if roles := _roles(processes):
         text += f", as {wording.listed(roles)}"
-    yield Finding(f"{text}; {_steps_seen(processes)}")
+    yield Finding(f"{text}; {_steps_seen(processes, plan.every)}")
 
 
-def _steps_seen(processes: Sequence[Process]) -> str:
+def _steps_seen(processes: Sequence[Process], every: int | None) -> str:
     by_source: dict[str, list[Training]] = defaultdict(list)
     for process in processes:
         if process.counts_steps and process.log.progress.finished:
@@ -128,6 +128,7 @@ def _steps_seen(processes: Sequence[Process]) -> str:
     parts = [
         wording.steps(min(t.first for t in trainings), max(t.last for t in trainings))
         + (f" counted by {source}" if source else "")
+        + (f" in groups of {every:,}" if every and every > 1 else "")
         for source, trainings in by_source.items()
     ]
     return wording.listed(parts) or "no step was counted"

@@ -18,7 +18,7 @@ from autonvtx.run_folder.spans import Span, spans_of
 
 _NO_STEPS = (
     "no step was counted; if the job uses no optimizer or trainer that autonvtx knows, "
-    "name its step function in a `step:` rule"
+    "name its step function in a `step:` rule, or one that each turn calls in its `begins_at`"
 )
 
 

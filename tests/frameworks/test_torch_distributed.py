@@ -87,6 +87,7 @@ def test_every_target_is_called(recorded):
     old_group = "torch.distributed._composable.fsdp._fsdp_param_group:FSDPParamGroup"
     assert unused_targets("torch", recorded) == {
         # In test_plain_loops.py and test_compile_ranges.py.
+        "torch.utils.data.dataloader:DataLoader.__iter__",
         "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers",
         "torch._dynamo.callback:CompilationCallbackHandler.install_callbacks",
         # For older releases. The last two only call their new names here.

@@ -56,7 +56,8 @@ def test_a_last_turn_that_raises_is_unfinished(job):
 
 
 def test_a_last_group_that_is_not_full_is_unfinished(job):
-    run(job, f"{{begins_at: {TICK}, every: 4}}")
+    result = run(job, f"{{begins_at: {TICK}, every: 4}}")
+    assert "step 1 counted by the step rule on __main__:tick in groups of 4" in result.stderr
     steps = [(r.name, r.payload) for r in job.ranges() if "step" in r.name]
     assert steps == [("step", 1), ("unfinished step", 2)]
 
