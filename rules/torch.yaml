@@ -89,7 +89,7 @@ rules:
       - torch.distributed._composable.fsdp._fsdp_param_group:FSDPParamGroup.unshard
       - torch.distributed._composable.fsdp._fsdp_param_group:FSDPParamGroup.wait_for_unshard
       - torch.distributed._composable.fsdp._fsdp_param_group:FSDPParamGroup.post_backward
-    requires: torch<2.6
+    requires: torch<2.7  # They moved in 2.6, but containers ship earlier builds as 2.6.0a0.
     category: communication
 
   # `outermost`, as a collective calls itself again through __torch_function__.

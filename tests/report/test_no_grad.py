@@ -64,7 +64,7 @@ TRAIN = """
     for mode in None, None, torch.no_grad, None, torch.inference_mode:
         if mode:
             with mode(): model(x), model(x)
-        model(x).sum().backward(); optimizer.step()
+        checkpoint(model, model(x), use_reentrant=True).sum().backward(); optimizer.step()
 """
 
 
@@ -81,6 +81,6 @@ def test_a_real_loop_with_each_tool(job, tool, request, monkeypatch):
     times = [step["host_no_grad_ns"]["forward"] for step in steps]
     assert times[0] == times[2] == 0
     for at in (1, 3):
-        assert 20e6 <= times[at] <= steps[at]["host_ns"]["forward"] - 10e6
+        assert 20e6 <= times[at] <= steps[at]["host_ns"]["forward"] - 20e6
     forwards = [each for each in found["ranges"] if each["category"] == "forward"]
     assert [(each["domain"], each["name"]) for each in forwards] == [("torch", "forward")]

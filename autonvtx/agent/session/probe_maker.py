@@ -81,7 +81,6 @@ class ProbeMaker:
             return None
         overlaps = site.shape in OVERLAPPING_SHAPES
         probe = range_probe(rule, binding.qualname, site.function, overlaps, prepare, self._journal)
-        # Not for inner calls: a checkpointed layer has no gradients, and is training all the same.
         if rule.category == "forward" and rule.selector.outermost and not overlaps:
             probe = marking_no_grad(probe, prepare)
         if rule.selector.when or binding.receiver is not None:

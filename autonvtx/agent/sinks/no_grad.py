@@ -18,14 +18,18 @@ _NO_GRAD = Label(OWN_DOMAIN, None, NO_GRAD_RANGE, 0x808080)
 
 def marking_no_grad(forward: Probe, prepare: Prepare) -> Probe:
     """`forward`, and the second range under `no_grad` and `inference_mode`."""
-    has_gradients = getattr(sys.modules.get("torch"), "is_grad_enabled", None)
-    if has_gradients is None:
+    state: Any = sys.modules.get("torch._C")
+    if not hasattr(state, "_is_fwd_grad_enabled"):
         return forward
+    has_gradients, is_inference = state.is_grad_enabled, state.is_inference_mode_enabled
+    # An autograd.Function's forward, as of a checkpoint or a compiled graph, has no gradients and
+    # is training all the same. Unlike `no_grad`, it switches forward-mode gradients off too.
+    is_outside_function = state._is_fwd_grad_enabled
     begin_mark, end_mark = prepare(_NO_GRAD)
     begin, end = forward.enter, forward.leave
 
     def enter(*call: Any) -> tuple[Any, ...]:
-        if has_gradients():
+        if has_gradients() or not (is_outside_function() or is_inference()):
             return (begin(*call),)
         return begin_mark(), begin(*call)
 

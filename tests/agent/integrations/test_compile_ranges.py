@@ -49,3 +49,5 @@ def test_a_recompilation_names_its_function_and_nothing_more_is_compiled(job):
     report = json.loads(job.autonvtx("report", job.out, "--format", "json").stdout)
     compiling = [step["host_ns"]["compile"] > 0 for step in report["roles"][0]["steps"]]
     assert compiling == [True, False, True, False, False]
+    # The compiled graph is a module that runs inside an autograd.Function.
+    assert "host_no_grad_ns" not in report["roles"][0]
