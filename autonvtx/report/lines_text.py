@@ -1,11 +1,11 @@
-"""The table of lines in the text report, and `lines[]` in JSON."""
+"""The table of lines in the text report and on the page, and `lines[]` in JSON."""
 
 from __future__ import annotations
 
 from pathlib import PurePath
 from typing import Any
 
-from autonvtx.report.lines import Line
+from autonvtx.report.lines import Line, Profile
 from autonvtx.report.model import Frame
 from autonvtx.report.phases import OTHER
 from autonvtx.report.summary import Group, Summary
@@ -19,24 +19,34 @@ _FEW_NS = 1e9  # about a hundred samples
 def lines_table(group: Group) -> list[str]:
     if (profile := group.profile) is None:
         return []
+    lines = top_lines(profile)
+    sampled, width = profile.sampled_ns(), max((len(line.phase) for line in lines), default=0)
+    rows = [[f"  {line.phase:{width}}  {named(line)}", percent(line.share, 1)] for line in lines]
+    text = table([[f"Lines by host time ({duration(sampled)} sampled)", "share"], *rows], widest=92)
+    return ["", *text, *caveats(profile)]
+
+
+def top_lines(profile: Profile) -> list[Line]:
+    """The largest of each phase, `other` first."""
     by_phase: dict[str, list[Line]] = {OTHER: []}
     for line in profile.lines():
         shown = by_phase.setdefault(line.phase, [])
         most = _MOST_IN_OTHER if line.phase == OTHER else _MOST_IN_PHASE
         if line.share >= _LEAST_SHARE and len(shown) < most:
             shown.append(line)
-    lines = [line for each in by_phase.values() for line in each][:_MOST_LINES]
-    sampled, width = profile.sampled_ns(), max((len(line.phase) for line in lines), default=0)
-    rows = [[f"  {line.phase:{width}}  {_named(line)}", percent(line.share, 1)] for line in lines]
-    text = table([[f"Lines by host time ({duration(sampled)} sampled)", "share"], *rows], widest=92)
+    return [line for each in by_phase.values() for line in each][:_MOST_LINES]
+
+
+def caveats(profile: Profile) -> list[str]:
+    text = []
     if profile.uses_cuda:
         text.append("With CUDA, a line may only be waiting for GPU work that earlier lines queued.")
-    if sampled < _FEW_NS:
+    if profile.sampled_ns() < _FEW_NS:
         text.append("These shares are rough: sample more steps.")
-    return ["", *text]
+    return text
 
 
-def _named(line: Line) -> str:
+def named(line: Line) -> str:
     frame = line.frame
     text = shortened(f"{_short_file(frame)}:{frame.line} in {frame.function}", 60)
     if line.inside and line.inside.module:

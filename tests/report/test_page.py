@@ -12,7 +12,8 @@ import pytest
 from autonvtx.report.formats import html
 from autonvtx.report.model import RANGE
 from autonvtx.report.readers import open_recording
-from tests.report.builders import BOOT, MS, RunFolder
+from autonvtx.report.readers.record_file import RecordFile
+from tests.report.builders import BOOT, EPOCH, MS, RunFolder
 from tests.report.reading import report, unpacked
 from tests.support.browser import Browser
 from tests.support.jobs import Job
@@ -135,10 +136,13 @@ def test_the_median_and_the_slowest_step_on_a_timeline(show, run):
 def test_a_pause_between_steps_is_drawn(show, run):
     process = run.process()
     for number in range(1, 8):
-        process.range("load", "data", 100 * number - 40, 100 * number)
-        process.step(number, 100 * number, 100 * number + 50)
+        start = 100 * number + 150 * (number >= 5)
+        process.range("load", "data", start - 40, start)
+        process.step(number, start, start + 50)
     page = show(run)
     assert spans(page, 1) == [(0, 0, 100), (1, -80, 80)]
+    slowest = page.texts(".timeline figcaption")[1]
+    assert slowest == "Slowest step: step 5, 250 ms with the time before it"
     assert page.tooltip(".by-step .point", -1) == ["step 7", "(between steps): 50 ms of 100 ms"]
 
 
@@ -227,6 +231,38 @@ def test_of_thousands_of_ranks_the_straggler_is_on_the_first_screen(show, run):
     assert (rows[0], rows[-1], len(rows)) == ("rank 1321", "1,984 others", 17)
 
 
+def test_a_timeline_read_in_pieces_is_the_same(run, monkeypatch):
+    process = run.process()
+    process.steps([[("forward", 100)]] * 2)
+    for call in range(3000):
+        process.range("short", None, 100 + call / 40, 100 + (call + 0.2 + call % 7 / 10) / 40, 2)
+    whole = unpacked(report(run.write(), "html"))
+    cuts = [EPOCH + round(time * MS) for time in (50, 120.001, 150, 160.01)]
+    monkeypatch.setattr(RecordFile, "cuts", lambda _: cuts)
+    assert "2,001 ranges of 3,001 left out" in whole
+    assert unpacked(report(run.path, "html")) == whole
+
+
+def test_the_page_says_all_that_the_text_says(show, run):
+    for rank in range(2):
+        process = run.process(rank=rank)
+        step = [("data", 7 + 300 * rank), ("backward", 350 - 300 * rank), (None, 410)]
+        ends = [process.steps([step], number, 900 * (number - 1)) for number in range(1, 9)]
+        process.event("cuda")
+        process.sampled([(end - 400, end - 350, "/job/train.py:4:augment") for end in ends])
+    text = report(run.write())
+    unfold = "all('details').forEach((each) => (each.open = true)); return document.body.innerText"
+    shown = " ".join(show(run).evaluate(unfold).split())
+    figures = re.findall(r"[\d.,]+(?: [mun]?s\b|%)", text)
+    assert len(figures) > 40
+    assert [figure for figure in figures if figure not in shown] == []
+    for sentence in ("Fix: ", "Whole run", "Left out: ", "Between steps: ", "With CUDA", "These "):
+        lines = [line.strip() for line in text.splitlines() if line.strip().startswith(sentence)]
+        assert lines, sentence
+        assert [line for line in lines if line not in shown] == []
+    assert "train.py:4 in augment" in shown
+
+
 def test_a_rank_that_was_slow_only_once_gets_a_row(run):
     for rank in range(60):
         data = [60 if (rank, step) == (41, 70) else 10 for step in range(100)]
@@ -305,6 +341,13 @@ def test_users_text_stays_text_in_labels_and_tooltips(show, tmp_path, text):
     assert page.tooltip(".flame .slice", 2)[:2] == [text, f"/job/{text}.py:4"]
     assert page.tooltip(".by-step .point", 2)[1].startswith(f"{text}: ")
     assert host in page.tooltip(".heat image", down=0.75)[0]
-    for place in (".timeline .bartext", ".flame .slicetext", "h2", "option", "#ranges td"):
+    for place in (
+        ".timeline .bartext",
+        ".flame .slicetext",
+        ".lines",
+        "h2",
+        "option",
+        "#ranges td",
+    ):
         assert any(text[:15] in each for each in page.texts(place)), place
     assert page.evaluate("return [all('img, a').length, window.ran ?? 0]") == [0, 0]

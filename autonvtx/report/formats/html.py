@@ -8,7 +8,7 @@ from typing import Any, TextIO
 import jinja2
 
 from autonvtx.common.messages import printable
-from autonvtx.report import overview
+from autonvtx.report import lines_text, overview
 from autonvtx.report.attempts import listing
 from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, OWN, TOTAL
 from autonvtx.report.findings import Finding, findings_of, why_none
@@ -18,6 +18,7 @@ from autonvtx.report.formats.page.packing import packed_data, packed_library
 from autonvtx.report.formats.page.ranks import Ranks
 from autonvtx.report.formats.page.step_charts import step_charts
 from autonvtx.report.formats.page.timeline import timelines
+from autonvtx.report.lines import Profile
 from autonvtx.report.model import Recording
 from autonvtx.report.summary import Group, Summary, summarise
 from autonvtx.report.whole_run import whole_run
@@ -90,8 +91,17 @@ def _role(group: Group, findings: list[Finding], colours: dict[str, str]) -> dic
         "notes": [overview.between_steps(group), overview.without_gradients(group)],
         "tables": {clock: _largest(rows) for clock, rows in tables.items() if rows},
         "timelines": timelines(group, ranks, colours),
-        "flame": flame_graph(group.profile, colours) if group.profile else None,
+        "samples": _samples(group.profile, colours) if group.profile else None,
         "charts": step_charts(group, ranks, findings, colours),
+    }
+
+
+def _samples(profile: Profile, colours: dict[str, str]) -> dict[str, Any]:
+    return {
+        "ns": profile.sampled_ns(),
+        "lines": [(line, lines_text.named(line)) for line in lines_text.top_lines(profile)],
+        "caveats": lines_text.caveats(profile),
+        "flame": flame_graph(profile, colours),
     }
 
 
