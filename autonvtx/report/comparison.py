@@ -136,14 +136,14 @@ class _Costs:
         for measure in _GPU_SUMS.get(name, ()):
             times = times + np.nansum(group.by_step(measure), axis=1)
         steps = group.counted & ~np.isnan(busy[:, 0])
-        return Series(group.numbers[steps], times[steps].astype(float))
+        return Series(group.numbers[steps], times[steps])
 
     def _column(self, table: Array, phase: str) -> Array:
         phases = self._group.phases
         return table[:, phases.index(phase)] if phase in phases else np.zeros(len(table))
 
     def _series(self, times: Array) -> Series:
-        return Series(self._numbers, times[self._steps].astype(float, copy=False))
+        return Series(self._numbers, times[self._steps].astype(np.float32))
 
 
 def _changes(

@@ -59,6 +59,7 @@ def of_means(before: Series, after: Series) -> tuple[Difference, Difference]:
     errors = (run.times.std(ddof=1) / math.sqrt(len(run.times)) for run in ordinary)
     noise = _student_95(len(before.times) + len(after.times) - 2) * math.hypot(*errors)
     base = float(ordinary[1].times.mean() - ordinary[0].times.mean())
+    del ordinary  # A run may have millions of steps.
 
     def with_pauses_up_to(ceiling: float) -> Difference:
         extra = _of_pauses(*(run.up_to(ceiling) for run in pauses))
@@ -130,8 +131,9 @@ def _of_pauses(before: Series, after: Series) -> Difference:
 
 def _noise_if_random(runs: list[Series]) -> float:
     """As if either run could have met any of them."""
-    times = np.concatenate([run.times for run in runs])
-    return 2 * math.sqrt(np.mean(times**2) * sum(1 / len(run.times) for run in runs))
+    squares = sum(np.square(run.times[run.times > 0], dtype=float).sum() for run in runs)
+    mean_square = squares / sum(len(run.times) for run in runs)
+    return 2 * math.sqrt(mean_square * sum(1 / len(run.times) for run in runs))
 
 
 def _noise_if_periodic(before: Series, after: Series) -> float:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+
+import numpy as np
 
 from autonvtx.common.messages import printable
 
@@ -39,12 +40,11 @@ def ordinal(number: int) -> str:
 
 def number_list(noun: str, numbers: Iterable[int], most: int = 6) -> str:
     """Such as `rank 3` or `ranks 0, 4-7`."""
-    ordered = sorted({int(number) for number in numbers})
-    runs = [
-        [number for _, number in run]
-        for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
-    ]
-    spans = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:most]]
+    ordered = np.sort(np.asarray(numbers if isinstance(numbers, np.ndarray) else [*numbers], int))
+    if len(ordered):  # There can be millions.
+        ordered = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    runs = np.split(ordered, np.flatnonzero(np.diff(ordered) != 1)[:most] + 1)
+    spans = ["-".join(map(str, np.unique(run[[0, -1]]))) for run in runs[:most] if len(run)]
     more = sum(map(len, runs[most:]))
     listed = ", ".join(spans) + (f" and {more:,} more" if more else "")
     return f"{noun}{'' if len(ordered) == 1 else 's'} {listed}"
