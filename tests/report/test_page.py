@@ -125,12 +125,12 @@ def test_the_median_and_the_slowest_step_on_a_timeline(show, run):
     assert spans(page, 2) == [(0, 0, 100), (1, 5, 20), (2, 10, 5), (3, 20, 15)]
     assert page.tooltip(".timeline .point", 1) == ["model", "app, forward", "40 ms, from 10 ms"]
 
-    assert page.texts(".timeline .bartext")[2].endswith("…")
+    assert re.fullmatch("lay.*….*mlp", page.texts(".timeline .bartext")[2])
     whole = page.boxes(".timeline .point")[0]["width"]
     end = page.point_at(".timeline .point", 1, across=1)
     page.drag(page.point_at(".timeline .point", 1, across=0), end)
     page.wait_for(f"all('.timeline .point')[1].getBoundingClientRect().width > {0.98 * whole}")
-    page.wait_for("all('.timeline .bartext').some((label) => label.textContent.endsWith('mlp'))")
+    page.wait_for("all('.timeline .bartext').some((text) => /11.feed_forward/.test(text.textContent))")
 
 
 def test_a_pause_between_steps_is_drawn(show, run):
@@ -325,8 +325,8 @@ def test_the_flame_graph_is_in_proportion_and_zooms(show, run):
     page.wait_for("all('.flame .slice').length === 3")
 
 
-@pytest.mark.parametrize("text", [MARKUP, PLOTLY])
-def test_users_text_stays_text_in_labels_and_tooltips(show, tmp_path, text):
+def test_users_text_stays_text_in_labels_and_tooltips(show, tmp_path):
+    text = PLOTLY + MARKUP
     run, host = RunFolder(tmp_path / "run", command=[text]), re.sub("[/.]", "", text)
     for rank in range(2):
         process = run.process(host=host + str(rank), pid=7, role=text)

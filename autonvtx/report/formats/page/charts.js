@@ -6,8 +6,9 @@ const RULER = Object.assign(document.createElement("canvas").getContext("2d"), {
 
 const style = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 const largest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
+// Names differ at either end, so the middle goes.
 const shortened = (text, most) =>
-  text.length > most ? `${text.slice(0, most / 2 - 1)}\u2026${text.slice(-most / 2)}` : text;
+  text.length > most ? `${text.slice(0, (most - 1) / 2)}\u2026${text.slice(text.length - Math.floor(most / 2))}` : text;
 const paler = (colour) => `rgb(${colour.match(/\w\w/g).map((hex) => Math.round(255 - 0.35 * (255 - parseInt(hex, 16))))})`;
 
 // Plotly reads tags and entities in every label and tooltip, and "%{...}" in some. Users' text
@@ -18,11 +19,10 @@ const tip = (...lines) => lines.filter(Boolean).map(plain).join("<br>");
 // As much of a label as fits in a box. Plotly would shrink it or, with HIDE_UNFIT, drop it whole.
 function fitted(text, pixels) {
   const room = pixels - 14;
-  if (room < 24) return "";
-  if (RULER.measureText(text).width <= room) return plain(text);
-  const letters = [...text];
-  while (RULER.measureText(`${letters.join("")}\u2026`).width > room) letters.pop();
-  return plain(`${letters.join("")}\u2026`);
+  for (let most = Math.min(text.length, Math.floor(room / 4)); most >= Math.min(text.length, 9); most--) {
+    if (RULER.measureText(shortened(text, most)).width <= room) return plain(shortened(text, most));
+  }
+  return "";
 }
 
 function unitFor(nanoseconds) {

@@ -1,7 +1,8 @@
 // Unpacks the library and the data, has charts.js draw, and sorts the table of ranges.
 
 function unpack(script) {
-  const bytes = Uint8Array.from(atob(script.textContent), (char) => char.charCodeAt(0));
+  const text = atob(script.textContent), bytes = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
