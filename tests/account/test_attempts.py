@@ -78,8 +78,9 @@ def test_torch_profilers_trace_is_split(job):
     assert_two_trainings(job.out)
 
 
-def test_nsys_report_is_split(job, nsys):
-    counting(job, "--strict", "--tool=nsys", env=on_path(nsys))
+def test_nsys_report_is_split(job, nsys, monkeypatch):
+    monkeypatch.setenv("PATH", on_path(nsys)["PATH"])
+    counting(job, "--strict", "--tool=nsys")
     assert_two_trainings(job.out)
 
 
@@ -116,9 +117,10 @@ def test_a_requeued_job_is_the_next_attempt_in_the_same_folder(job):
     preempted = (
         "3=os.environ.get('SLURM_RESTART_COUNT') or os.kill(os.getppid(), 9) or time.sleep(60)"
     )
-    job.run(*WITH_RULES, *train(5, 0, preempted), env={"SLURM_JOB_ID": 7}, status=-9)
+    command = (*WITH_RULES, "--strict", *train(5, 0, preempted))
+    job.run(*command, env={"SLURM_JOB_ID": 7}, status=-9)
     again = {"SLURM_JOB_ID": 7, "SLURM_RESTART_COUNT": 1}
-    said = job.run(*WITH_RULES, "--strict", *train(5, 0, preempted), env=again).stderr
+    said = job.run(*command, env=again).stderr
     assert "attempt 2 of 2: steps 1-5, after the job was requeued\n" in said
     assert lengths(job.out) == [2, 5]
 
@@ -144,6 +146,7 @@ def test_a_sweep_is_told_from_a_loop_that_changes_its_optimizer(job):
         "sweep": [3, 5, 4],
         "sweep_of_gans": [4, 4],
         "module_made_in_compiled_code": [4, 4],
+        "sweep_under_the_jobs_own_profiler": [4, 4, 2],
         "new_optimizer": [9],
         "layer_by_layer": [6],
         "new_head": [6],

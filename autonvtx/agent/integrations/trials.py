@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from autonvtx.agent.interface import Args, Core, Kwargs
+from autonvtx.agent.interface import Args, Core
 
 
 def watch_for_trials(core: Core, module: Any) -> None:
@@ -35,18 +35,14 @@ class _Trials:
         self._after(self._optimizer_class, "add_param_group", self._given_parameters)
 
     def _after(self, owner: type, name: str, action: Callable[[Args], None]) -> None:
-        torch = sys.modules["torch"]
-
-        def hook(original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-            result = original(*args, **kwargs)
-            if not (torch.compiler.is_dynamo_compiling() or self._has_given_up):
+        def guarded(args: Args) -> None:
+            if not self._has_given_up:
                 try:
                     action(args)
                 except Exception:  # such as an optimizer that cannot be hashed
                     self._has_given_up = True
-            return result
 
-        self._core.patches.intercept(owner, name, hook)
+        self._core.patches.observe(owner, name, guarded)
 
     def _made(self, args: Args) -> None:
         if executed := self._core.steps.executed:

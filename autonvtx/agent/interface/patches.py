@@ -44,6 +44,16 @@ class Patches:
         self._patcher.patch(found, Binding(None, "", name, make_probe=make_probe), "call", swaps)
         self._patcher.reach_other_holders([cls], swaps)
 
+    def observe(self, cls: type, name: str, action: Callable[[Args], None]) -> None:
+        """Gives `action` each call's positional arguments as it returns, in and out of windows.
+
+        Unlike `intercept`, this suits what a compiler may trace: those calls are passed over.
+        `action` must not raise.
+        """
+        probe = Probe(lambda args, kwargs: args, action, lambda args: None, reads_arguments=True)
+        found = Found(cls, name, getattr(cls, name), name)
+        self._patcher.patch(found, Binding(None, "", name, observer=probe), "call", Swaps())
+
     def rules_of(self, function: object) -> Rules:
         site = site_of(function)
         return tuple(binding for _, binding in site.selected()) if site else ()

@@ -222,7 +222,7 @@ class Patcher:
 
 
 def _bind(site: Site, binding: Binding) -> None:
-    key = (binding.selector, id(binding.receiver), binding.make_probe)
-    if all(key != (b.selector, id(b.receiver), b.make_probe) for b in site.bindings):
+    key = (binding.selector, id(binding.receiver), binding.make_probe, binding.observer)
+    if all(key != (b.selector, id(b.receiver), b.make_probe, b.observer) for b in site.bindings):
         site.bindings.append(binding)
         site.forget()

@@ -32,13 +32,15 @@ class Binding:
     receiver: Any = None  # if not None, only calls on this object, or on this class's, are meant
     # In place of a selector, for `annotate` and `--modules`. It is given a `Prepare`.
     make_probe: Callable[[Any], Probe | None] | None = None
+    # Likewise, for an integration: a probe that runs in and out of windows, as a mark's does.
+    observer: Probe | None = None
 
 
 class Maker(Protocol):
     """Turns a site's bindings into probes, when they are first needed."""
 
     def step_probes(self, site: Site) -> list[Probe]:
-        """One for each step mark. All of them read arguments."""
+        """One for each step mark and observer. All of them read arguments."""
 
     def range_probe(self, site: Site) -> Probe | None: ...
     def error(self, error: Exception) -> None: ...

@@ -34,7 +34,7 @@ class ProbeMaker:
 
     def step_probes(self, site: Site) -> list[Probe]:
         """The probes of the site's marks. Also records the call, except for a pack's rules."""
-        made = []
+        made = [binding.observer for binding in site.bindings]
         for index, binding in site.selected():
             if not self._selectors[index].pack or index >= len(self._plan.rules):
                 self._journal.event_once("called", selector=index)

@@ -92,6 +92,13 @@ def module_made_in_compiled_code():
     normalise(torch.ones(4))
 
 
+def sweep_under_the_jobs_own_profiler():
+    """It finds optimizers by the code of a method that we patch once a second trial begins."""
+    sweep_of_gans()
+    with torch.profiler.profile(with_stack=True):
+        train(Net(), 2)
+
+
 adam(Net())  # The first optimizer imports much, which the children then share.
 for name in sys.argv[1:]:
     if os.fork() == 0:
