@@ -6,8 +6,9 @@ They look at a job's first steps only, and then leave the stream.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import groupby, pairwise
 from time import monotonic_ns
+from typing import NamedTuple
 
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.steps.counter import Step, StepCounter
@@ -18,6 +19,13 @@ _SLIVER, _LEAST_GAP_NS = 0.2, 1_000_000
 _FEWEST_CALLS, _MOST_CALLS = 4, 30
 _MOST_UPDATES = 4096
 _FEWEST_UNUSED_PASSES = 3
+# Optimizers that change less often than this many updates are stages, such as a probe each epoch.
+_FEWEST_TURNS, _LONGEST_TURN = 3, 32
+
+
+class _Update(NamedTuple):
+    team: int  # see `Updates.team`
+    rolled_out: bool
 
 
 class _Doubt:
@@ -63,23 +71,25 @@ class Sliver(_Doubt):
             targets = ", ".join(dict.fromkeys(mark.selector.target for mark in source.marks))
             rule = f'"{targets}"' if len(source.marks) == 1 else f"[{targets}]"
             share = f"{inside / turn:.0%}" if inside / turn >= 0.01 else "under 1%"
+            has_more = source.marks[0].selector.when or source.marks[0].number
             self._journal.note(
                 "steps",
                 f"{source.name} covers {share} of the time from one call to the next; for the "
-                f"whole turn of the loop, write `step: {{begins_at: {rule}}}`",
+                f"whole turn of the loop, write `step: {{begins_at: {rule}}}`"
+                + (", and keep the rule's other keys" if has_more else ""),
             )
         self._starts = []
 
 
 class Cycle(_Doubt):
-    """Updates that come in a repeating pattern: optimizers take turns, or a rollout comes first."""
+    """Several updates to a turn: optimizers take turns, or a rollout comes before some."""
 
     def __init__(
         self, counter: StepCounter, updates: Updates, rollouts: PhaseCalls, journal: Journal
     ) -> None:
         super().__init__(counter, journal)
         self._updates, self._rollouts = updates, rollouts
-        self._seen: list[tuple[object, bool]] = []  # each step's optimizer, and if it rolled out
+        self._seen: list[_Update] = []
         self._has_rollouts = self._rolled_out = False
 
     def _step_begins(self, step: Step) -> None:
@@ -96,23 +106,54 @@ class Cycle(_Doubt):
         if not source.counts_updates or (len(self._updates.made) < 2 and not self._has_rollouts):
             self._leave()
             return
-        self._seen.append((self._updates.first_of_step, self._rolled_out))
+        self._seen.append(_Update(self._updates.team(), self._rolled_out))
         if len(self._seen) in (64, 512, _MOST_UPDATES):  # early too, as the job may be killed
-            self.judge()
+            self._advise(is_final=len(self._seen) == _MOST_UPDATES)
 
     def judge(self) -> None:
-        period = _period(self._seen)
-        if period > 1:
-            optimizers = len({optimizer for optimizer, _ in self._seen})
-            seen = f"{optimizers} optimizers take turns" if optimizers > 1 else "a rollout comes"
-            self._journal.note(
-                "steps",
-                f"each update was counted as a step, and {seen} every {period} updates; if that is "
-                f"one turn of your loop, write `step: {{every: {period}}}`",
-            )
-        if period > 1 or len(self._seen) == _MOST_UPDATES:
+        self._advise(is_final=True)
+
+    def _advise(self, is_final: bool) -> None:
+        """Until the end, a pattern that looks uneven may only be long."""
+        advice = _steady_turns(self._seen) or (is_final and _uneven_turns(self._seen))
+        if advice:
+            self._journal.note("steps", f"each update was counted as a step, and {advice}")
+        if advice or is_final:
             self._leave()
             self._seen = []
+
+
+def _steady_turns(seen: list[_Update]) -> str | None:
+    period = _period(seen)
+    pattern = seen[:period]
+    teams, rollouts = {each.team for each in pattern}, sum(each.rolled_out for each in pattern)
+    changes = sum(one.team != other.team for one, other in pairwise(pattern + pattern[:1]))
+    if rollouts == 1 and period > 1:
+        what = "a rollout comes"
+    elif not rollouts and changes == len(teams) > 1:  # With more, the pattern is several turns.
+        what = f"{len(teams)} optimizers take turns"
+    else:
+        return None
+    return (
+        f"{what} every {period} updates; if that is one turn of your loop, "
+        f"write `step: {{every: {period}}}`"
+    )
+
+
+def _uneven_turns(seen: list[_Update]) -> str | None:
+    rollouts = sum(each.rolled_out for each in seen)
+    runs = [team for team, _ in groupby(each.team for each in seen)]
+    returns = len(runs) - len(set(runs))
+    if _FEWEST_TURNS <= rollouts <= len(seen) / 2:
+        what = f"a rollout came before only {rollouts:,} of {len(seen):,}"
+    elif returns >= max(_FEWEST_TURNS, len(seen) / _LONGEST_TURN):
+        what = "optimizers take turns unevenly"
+    else:
+        return None
+    return (
+        f"{what}; for one step a turn, write `step: {{begins_at: MODULE:FUNCTION}}` with a "
+        "function that each turn of your loop calls once"
+    )
 
 
 def _median(values: Iterable[int]) -> int:
@@ -120,7 +161,7 @@ def _median(values: Iterable[int]) -> int:
     return ordered[len(ordered) // 2]
 
 
-def _period(seen: list[tuple[object, bool]]) -> int:
+def _period(seen: list[_Update]) -> int:
     """The length of the shortest pattern that fills `seen` at least twice over, or else 0."""
     letters = {each: chr(at) for at, each in enumerate(dict.fromkeys(seen))}
     text = "".join(letters[each] for each in seen)

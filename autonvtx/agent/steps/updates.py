@@ -21,6 +21,7 @@ class _Optimizer:
         self.reference = reference  # Its callback forgets the optimizer, whose id may be reused.
         self.followers: set[_Optimizer] = set()
         self.is_new = True
+        self.team = 0  # none yet
 
 
 class Updates:
@@ -29,7 +30,6 @@ class Updates:
         self._counter, self._next_turn = counter, next_turn
         self.made: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self.passes = 0  # how many backward passes there have been
-        self.first_of_step: object = None  # stands for the optimizer that updated first
         self._optimizers: dict[int, _Optimizer] = {}  # those that have updated, by id
         self._backward = OpenCalls()
         self._gradients_from: int | None = None  # the thread; None once they are used up
@@ -37,6 +37,7 @@ class Updates:
         self._last: _Optimizer | None = None
         self._updated_in_backward = False
         self._held: StepSource | None = None
+        self._teams = 0
 
     def optimizer_made(self, optimizer: object) -> None:
         self.made[id(optimizer)] = optimizer
@@ -77,8 +78,16 @@ class Updates:
                 self._gradients_from = None
                 applied.clear()
             applied.add(this)
-            self.first_of_step = this
             self._end_or_hold()
+
+    def team(self) -> int:
+        """Stands for the step's optimizers. Those that have shared a step have the same."""
+        team = min((each.team for each in self._applied if each.team), default=0)
+        if not team:
+            team = self._teams = self._teams + 1
+        for each in self._applied:
+            each.team = team
+        return team
 
     def is_holding(self) -> bool:
         return self._held is not None and self._held is self._counter.source

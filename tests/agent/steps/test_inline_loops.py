@@ -65,4 +65,5 @@ def test_a_last_group_that_is_not_full_is_unfinished(job):
 @pytest.mark.parametrize(("target", "advised"), [(TICK, True), ("__main__:work", False)])
 def test_a_rule_on_a_sliver_of_the_loop_gets_advice(job, target, advised):
     result = run(job, f"{{target: {target}}}")
-    assert ('write `step: {begins_at: "__main__:tick"}`' in result.stderr) == advised
+    advice = '`step: {begins_at: "__main__:tick"}`, and keep the rule\'s other keys'
+    assert advice in result.stderr if advised else "write `step:" not in result.stderr

@@ -16,7 +16,7 @@ SHAPES = 36
 
 def test_seeded_shapes(job):
     result = job.python(Path(__file__).parent / "programs" / "loops.py", SHAPES)
-    assert "internal error" not in result.stderr
+    assert "internal error" not in result.stderr and "write `step:" not in result.stderr
     for seed, (first, shape) in enumerate(map(json.loads, result.stdout.splitlines())):
         (log,) = read_run(job.folder / str(seed)).processes
         assert log.progress[:3] == (7, 1, 7), shape
@@ -51,11 +51,11 @@ NOTEBOOK = """
         for model in models: x = model(x)
         x.sum().backward()
 
-    def gan(critic_updates):
+    def gan(*critic_updates):
         generator, critic = nn.Linear(4, 4), nn.Linear(4, 4)
         for_generator, for_critic = SGD(generator.parameters()), SGD(critic.parameters())
-        for _ in range(6):
-            for _ in range(critic_updates):
+        for turn in range(6):
+            for _ in range(critic_updates[turn % len(critic_updates)]):
                 backward(generator, critic); for_critic.step()
             backward(generator, critic); for_generator.step()
 
@@ -64,6 +64,8 @@ NOTEBOOK = """
 
     with case("gan"): gan(1)
     with case("wgan"): gan(5)
+    with case("uneven-gan"): gan(3, 1, 0, 2, 1, 1)
+    with case("lazy-penalty"): gan(2, 1, 1)
     with case("grouped", "step: {every: 6}", steps="2-3"): gan(5)
 
     with case("gan-by-grad"):
@@ -119,13 +121,14 @@ NOTEBOOK = """
         for _ in range(5): backward(model)
 
     def play(): pass
-    def ppo():
+    def ppo(stops_early=False):
         optimizer = SGD(model.parameters())
-        for _ in range(8):
+        for turn in range(8):
             for _ in range(3): model(torch.ones(4)); play()
-            for _ in range(16): backward(model); optimizer.step()
+            for _ in range(16 - turn * stops_early): backward(model); optimizer.step()
     ROLLOUT = "rules: [{target: __main__:play, category: rollout}]\\n"
     with case("ppo", ROLLOUT, steps="10-12"): ppo()
+    with case("ppo-stopping-early", ROLLOUT): ppo(True)
     with case("ppo-grouped", ROLLOUT + "step: {every: 16}", steps="6-8"): ppo()
 """
 
@@ -143,6 +146,8 @@ def folder(tmp_path_factory):
     [
         ("gan", 12, "2 optimizers take turns every 2 updates"),
         ("wgan", 36, "`step: {every: 6}`"),
+        ("uneven-gan", 14, "take turns unevenly; for one step a turn, write `step: {begins_at:"),
+        ("lazy-penalty", 14, "take turns unevenly"),
         ("grouped", 6, None),
         ("gan-by-grad", 6, "`step: {every: 2}`"),
         ("bare", 10, None),
@@ -153,6 +158,7 @@ def folder(tmp_path_factory):
         ("unused-settled", 5, None),
         ("accumulated-by-hand", 3, None),
         ("ppo", 128, "a rollout comes every 16 updates"),
+        ("ppo-stopping-early", 100, "a rollout came before only 8 of 100;"),
         ("ppo-grouped", 8, None),
     ],
 )
