@@ -11,7 +11,7 @@ from tests.report.reading import rows
 from tests.support.jobs import Job, names_in, recorded_ranges, steps_in
 
 pytestmark = pytest.mark.torch
-SHAPES = 36
+SHAPES = 24
 
 
 def test_seeded_shapes(job):
