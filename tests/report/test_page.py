@@ -130,7 +130,9 @@ def test_the_median_and_the_slowest_step_on_a_timeline(show, run):
     end = page.point_at(".timeline .point", 1, across=1)
     page.drag(page.point_at(".timeline .point", 1, across=0), end)
     page.wait_for(f"all('.timeline .point')[1].getBoundingClientRect().width > {0.98 * whole}")
-    page.wait_for("all('.timeline .bartext').some((text) => /11.feed_forward/.test(text.textContent))")
+    page.wait_for(
+        "all('.timeline .bartext').some((text) => /11.feed_forward/.test(text.textContent))"
+    )
 
 
 def test_a_pause_between_steps_is_drawn(show, run):
