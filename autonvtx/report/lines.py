@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autonvtx.report.intervals import NONE, earlier_uses, lookup
+from autonvtx.report.lines_torn import mended
 from autonvtx.report.model import Array, Frame, Process, Samples, Stack
 from autonvtx.report.phases import PhaseMap
 from autonvtx.report.steps import Steps, steps_of
@@ -129,6 +130,7 @@ def profile_of(processes: Sequence[Process], uses_cuda: bool) -> Profile | None:
     for place, process in enumerate(processes):
         if process.samples is None or not len((samples := process.samples()).rows):
             continue
+        samples = mended(samples)
         rows, names = _placed(samples, process)
         of_stack = [stacks.setdefault(stack, len(stacks)) for stack in samples.stacks]
         of_phase = [phases.setdefault(name, len(phases)) for name in names]

@@ -73,6 +73,25 @@ def test_our_frames_go_but_a_recursion_and_a_one_line_function_stay(run):
     assert [[frame.line for frame in each.frames] for each in stacks] == [[30, 5, 5], [30, 8], [30]]
 
 
+def test_counting_a_step_is_not_the_time_of_the_line_that_ends_it(run):
+    train(process := run.process())
+    counting = "/autonvtx/agent/steps/counter.py:9:begin /python/ctypes/__init__.py:3:CDLL"
+    process.sampled([(150, 170, LOG), (170, 190, f"{SAVE} {counting}")])
+    assert told(group_of(run).profile.lines()) == [("/job/train.py:21", "other", 1.0)]
+
+
+def test_a_stack_that_lost_its_callers_goes_to_the_line_that_last_led_there(run):
+    (process := run.process()).steps([[(None, 100)]] * 3)
+    dump, items = "/python/json.py:1:dump", "/python/json.py:2:items /python/json.py:3:number"
+    log = f"{MAIN} /job/train.py:21:log {dump} {items}"
+    stacks = [items, log, f"{dump} {items}", items, f"{SAVE} {dump} {items}", items]
+    process.sampled([(110 + 30 * at, 140 + 30 * at, stack) for at, stack in enumerate(stacks)])
+    assert told(group_of(run).profile.lines()) == [
+        ("/job/train.py:21", "other", 0.67),
+        ("/job/train.py:25", "other", 0.33),
+    ]
+
+
 def test_a_sample_noted_just_after_its_range_keeps_the_phase_of_its_stack(run):
     seen = train(process := run.process())
     process.sampled([*seen[:-2], (441, 481, FORWARD), (481, 500, LOG)])

@@ -19,6 +19,8 @@ _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(.*)")
 # Code that Python or a compiler generated.
 _GENERATED = re.compile(r"^<|/torchinductor_[^/]*/")
+# These never call the job's code, so what runs inside them is no time of the line that led there.
+_BOOKKEEPING = ("agent/steps/counter.py", "agent/sinks/")
 
 
 def read_samples(log: ProcessLog) -> Samples:
@@ -69,6 +71,7 @@ class _Code:
     def __init__(self, log: ProcessLog) -> None:
         events, latest = log.all("sampling"), log.latest("sampling")
         self._ours = f"{latest.get('autonvtx')}{os.sep}"
+        self._bookkeeping = tuple(self._ours + path for path in _BOOKKEEPING)
         self._standard = f"{latest.get('standard')}{os.sep}"
         self._scripts = f"{latest.get('scripts')}{os.sep}"
         self._modules: dict[str, str] = {}
@@ -82,6 +85,7 @@ class _Code:
     def stacks(self, stretch: Stretch) -> list[Stack]:
         stacks: list[Stack] = []
         is_wrapper: list[bool] = []
+        ours: set[int] = set()
         for caller, file, line, function in stretch.stacks:
             above = () if caller == NO_STACK else stacks[caller]
             # A wrapper has its target's name, and stays on its first line. So does a target that
@@ -93,7 +97,10 @@ class _Code:
             )
             is_wrapper.append(f"{file}:{line}:{function.rpartition('.')[2]}" in self._wrappers)
             is_wrapper[-1] &= not is_target
-            if is_wrapper[-1] or file.startswith(self._ours):
+            if caller in ours or file.startswith(self._bookkeeping):
+                ours.add(len(stacks))
+                stacks.append(())
+            elif is_wrapper[-1] or file.startswith(self._ours):
                 stacks.append(above)
             elif above and _is_comprehension_of(above[-1], file, function):
                 stacks.append((*above[:-1], above[-1]._replace(line=line)))
