@@ -112,13 +112,23 @@ def test_a_loop_with_turns_of_several_kinds_is_nothing_wrong(run, turns):
     assert findings(run) == []
 
 
-@pytest.mark.parametrize(("steps", "kind"), [(every(10, 40), "periodic"), ([20], "slow_step")])
-def test_forward_without_gradients_is_called_that(run, steps, kind):
-    process, now = run.process(), 0
-    for number in range(1, 41):
+def evaluating(process, steps, last):
+    now = 0
+    for number in range(1, last + 1):
         if number in steps:
             process.range("no_grad", None, now, now + 900, domain="autonvtx")
         now = process.steps([[("forward", 900)] * (number in steps) + STEP], number, now)
+
+
+@pytest.mark.parametrize("steps", [every(150, 600), [200, 400]])
+def test_a_loops_own_short_evaluation_is_nothing_wrong(run, steps):
+    evaluating(run.process(), steps, 600)
+    assert findings(run) == []
+
+
+@pytest.mark.parametrize(("steps", "kind"), [(every(10, 40), "periodic"), ([20], "slow_step")])
+def test_forward_without_gradients_is_called_that(run, steps, kind):
+    evaluating(run.process(), steps, 40)
     (finding,) = findings(run)
     assert (finding["kind"], finding["phase"]) == (kind, "forward")
     assert "in forward without gradients" in finding["text"]

@@ -36,6 +36,20 @@ def test_the_rules_add_up_and_the_dearest_is_named(tmp_path, range_ns, found):
         assert finding["text"].endswith("the most frequent is item b")
 
 
+@pytest.mark.parametrize(("phase", "left_ms"), [(None, []), ("forward", [8])])
+def test_their_cost_is_not_also_called_unlabelled(tmp_path, phase, left_ms):
+    run = RunFolder(tmp_path / "run", plan=Plan(rules=(Rule(Selector("lib:tiny"), "app"),)))
+    process = run.process()
+    process.event("functions", selector=0, names=["tiny"])
+    process.event("cost", selector=0, range_ns=140_000)
+    process.steps([[(phase, 8), ("forward" if phase is None else None, 8)]] * 20)
+    for start in (16 * step + 1 + call / 10 for step in range(20) for call in range(50)):
+        process.range("tiny", None, start, start + 0.01)
+    found = {each["kind"]: each for each in document(run.write())["findings"]}
+    assert found.pop("overhead")["phase"] == (phase or "other")
+    assert [round(each["amount_ns"] / 1e6) for each in found.values()] == left_ms
+
+
 LIB = """
     def tiny(number):
         return number

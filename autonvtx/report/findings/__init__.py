@@ -12,7 +12,7 @@ from autonvtx.report.findings.layout import finding_lines
 from autonvtx.report.findings.ledger import Ledger
 from autonvtx.report.findings.memory_growth import memory_growth
 from autonvtx.report.findings.on_gpu import gpu_bottlenecks
-from autonvtx.report.findings.overhead import overhead
+from autonvtx.report.findings.overhead import overhead, take_out
 from autonvtx.report.findings.overlaps import without_echoes
 from autonvtx.report.findings.pauses import pauses
 from autonvtx.report.findings.periodic import periodic
@@ -36,23 +36,23 @@ _IN_GPU_TIME = ("gpu_straggler", "gpu_idle", "exposed_communication")
 
 def findings_of(summary: Summary) -> list[Finding]:
     """Most time at stake first."""
-    found = [
-        _with_share(finding, group)
-        for group in summary.groups
-        for finding in _about_time(group, leads=group is summary.groups[0])
-    ]
-    found = without_echoes(found)
+    found = []
     for group in summary.groups:
-        found += (_with_share(each, group) for each in overhead(group))
-        found += memory_growth(group)
+        ours = list(overhead(group))
+        about_time = _about_time(group, group is summary.groups[0], ours)
+        found += (_with_share(each, group) for each in (*about_time, *ours))
+    found = without_echoes(found)
+    found += (each for group in summary.groups for each in memory_growth(group))
     return sorted(found, key=lambda finding: -finding.total_ns)
 
 
-def _about_time(group: Group, leads: bool) -> Iterator[Finding]:
+def _about_time(group: Group, leads: bool, ours: list[Finding]) -> Iterator[Finding]:
     cells = Comparable.of(group)
     if len(cells.columns) < FEWEST_STEPS:
         return
     ledger = Ledger(group, cells, leads)
+    for finding in ours:
+        take_out(finding, ledger)
     for check in _CHECKS if ledger.run > 0 else ():
         for finding in check(ledger):
             is_sure = finding.kind in _IN_GPU_TIME or not may_wait_for_gpu(group, finding.phase)

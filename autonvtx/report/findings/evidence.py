@@ -23,6 +23,7 @@ FEWEST_REPEATS = 4
 NO_GRAD_FORWARD = "forward without gradients"
 # Jobs do these every so often on purpose.
 PLANNED = ("checkpoint", "evaluation")
+LEAST_PLANNED_PART = 0.05  # of a pause, for the rest to pass as the work around it
 # A rank that waits for another does so in one of these, and in the later ones most often.
 WAITING_PLACES = ("forward", "optimizer", OTHER, "backward", "communication")
 

@@ -12,7 +12,10 @@ from autonvtx.common.errors import UsageError
 from autonvtx.plan import Plan, Rule
 from autonvtx.plan.expressions import parse_template
 from autonvtx.report.findings.evidence import Finding, of_role, run_time
+from autonvtx.report.findings.ledger import Ledger
 from autonvtx.report.model import Label
+from autonvtx.report.one_step import step_activity
+from autonvtx.report.phases import PhaseMap
 from autonvtx.report.readers.logs import typed
 from autonvtx.report.summary import Group
 from autonvtx.report.wording import duration
@@ -64,12 +67,29 @@ def overhead(group: Group) -> Iterator[Finding]:
         "overhead",
         text,
         group.role,
-        None,
+        _phase_around(group, hottest),
         cost,
         where=hottest.name if selector.pack or not origin else origin,
         remedy=_PACK_RULE if selector.pack else _OWN_RULE,
         total_ns=cost * steps,
     )
+
+
+def take_out(finding: Finding, ledger: Ledger) -> None:
+    """Keeps other findings from calling the ranges' cost the job's own time."""
+    if finding.phase in ledger.time:
+        time = ledger.time[finding.phase]
+        time -= np.minimum(time, finding.amount_ns)
+
+
+def _phase_around(group: Group, label: Label) -> str | None:
+    """The one from which most of these calls are made, in a step in the middle of the run."""
+    rows, columns = np.nonzero(~np.isnan(group.starts) & group.counted)
+    middle = len(rows) // 2
+    activity = step_activity(group, int(rows[middle]), int(columns[middle]), with_gap=True)
+    starts = activity.ranges["start"][activity.having(lambda each: each == label)]
+    phases = PhaseMap(activity)
+    return phases.names[np.bincount(phases.at(starts - 1)).argmax()] if len(starts) else None
 
 
 def _plan_of(log: ProcessLog) -> Plan | None:

@@ -11,7 +11,9 @@ from autonvtx.report.findings import remedies
 from autonvtx.report.findings.bottlenecks import waits_for_data
 from autonvtx.report.findings.evidence import (
     FEWEST_REPEATS,
+    LEAST_PLANNED_PART,
     LEAST_TOTAL,
+    NO_GRAD_FORWARD,
     PLANNED,
     Finding,
     of_role,
@@ -64,7 +66,8 @@ def periodic(ledger: Ledger) -> Iterator[Finding]:
 
 
 def _is_planned(sums: dict[str, float]) -> bool:
-    return sum(sums.get(part, 0) for part in PLANNED) > 0.05 * sum(sums.values())
+    planned = sum(sums.get(part, 0) for part in (*PLANNED, NO_GRAD_FORWARD))
+    return planned > LEAST_PLANNED_PART * sum(sums.values())
 
 
 def _is_training(sums: dict[str, float], period: int) -> bool:

@@ -8,7 +8,9 @@ import numpy as np
 
 from autonvtx.report.findings import remedies
 from autonvtx.report.findings.evidence import (
+    LEAST_PLANNED_PART,
     MS,
+    NO_GRAD_FORWARD,
     PLANNED,
     Finding,
     of_role,
@@ -24,6 +26,7 @@ from autonvtx.report.wording import duration, number_list
 
 FEWEST_STEPS = 3
 LEAST_PLANNED = 1 * MS
+LEAST_EVALUATION_SHARE = 0.1
 
 
 def slow_steps(ledger: Ledger) -> Iterator[Finding]:
@@ -43,6 +46,11 @@ def slow_steps(ledger: Ledger) -> Iterator[Finding]:
     if ledger.cells.columns[0] == 0:  # a profiler that has just started slows this one
         delay[0] = 0
     slow = np.flatnonzero(delay >= ledger.least_delay())
+    if NO_GRAD_FORWARD in path:  # A loop's own evaluation is planned too, within reason.
+        extra = path[NO_GRAD_FORWARD][slow] - usual[NO_GRAD_FORWARD]
+        evaluates = extra > np.maximum(usual[NO_GRAD_FORWARD], LEAST_PLANNED_PART * delay[slow])
+        if total(delay[slow[evaluates]]) < LEAST_EVALUATION_SHARE * ledger.run:
+            slow = slow[~evaluates]
     if not len(slow) or total(delay[slow]) < LEAST_SLOW_STEPS_SHARE * ledger.run:
         return
 
