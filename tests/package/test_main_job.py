@@ -1,7 +1,7 @@
 """An unmodified PyTorch script gets a labelled timeline of the steps asked for."""
 
 import shutil
-import sysconfig
+from importlib.metadata import distribution
 
 import pytest
 
@@ -68,7 +68,7 @@ def test_installed_outside_the_checkout_by_both_ways_in(job, nsys, plain_output,
     job.execute(autonvtx, "check", "--rules", RULES, "--no-builtin", TRAIN[0])
     # Lends torch. A folder named in a .pth file does not have its own .pth files run.
     (site,) = (job.folder / "env").glob("lib/*/site-packages")
-    (site / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "torch.pth").write_text(str(distribution("torch").locate_file("")))
     assert str(site) in job.execute(python, "-c", "import autonvtx; print(autonvtx)").stdout
 
     profiler = nsys.profile("report", *ON_OUR_WINDOW)

@@ -37,7 +37,9 @@ def test_a_spreadsheet_sees_text(run, formula):
 def test_no_output_carries_a_control_character(tmp_path):
     run = RunFolder(tmp_path / "run", command=[ESCAPE])
     for rank in range(2):
-        run.process(role=ESCAPE, rank=rank).steps([[(ESCAPE, 10 + 500 * rank), (None, 900)]] * 6)
+        process = run.process(role=ESCAPE, rank=rank)
+        end = process.steps([[(ESCAPE, 10 + 500 * rank), (None, 900)]] * 6)
+        process.sampled([(end - 800, end, f"/job/{ESCAPE}.py:4:{ESCAPE}")])
     run.write()
     outputs = [report(run.path, kind) for kind in FORMATS]
     outputs += ["\n".join(phase_table(run.path)), command("diff", run.path, run.path)]

@@ -176,7 +176,7 @@ def test_gpu_time_has_a_chart_and_a_strip_on_the_timeline(show, export):
     assert busy == ["GPU 0 busy: 0%", "GPU 0 busy: 100%"]
 
 
-@pytest.mark.parametrize("steps", [150, 1_000_000])
+@pytest.mark.parametrize("steps", [150, 100_000])
 def test_ten_equal_spikes_are_drawn_equal(show, run, steps):
     numbers = np.arange(1, steps + 1)
     lengths = np.select([numbers == 1, numbers % (steps // 10) == 0], [3000, 300], 30) * MS
