@@ -119,10 +119,10 @@ def test_a_collection_is_not_charged_to_the_line_that_it_stopped(run):
 
 def test_a_comprehension_is_part_of_its_function(run):
     train(process := run.process())
-    process.sampled(
-        [(150, 170, SAVE), (170, 190, f"{SAVE} /job/train.py:25:save.<locals>.<listcomp>")]
-    )
-    assert told(group_of(run).profile.lines()) == [("/job/train.py:25", "other", 1.0)]
+    inner = "/job/train.py:25:save.<locals>.<genexpr>"
+    process.sampled([(150, 160, SAVE), (160, 170, f"{SAVE} {inner}"), (170, 190, inner)])
+    (stack,) = group_of(run).profile.stacks()
+    assert ([frame.line for frame in stack.frames], stack.ns) == ([30, 25], ns(40))
 
 
 def test_damaged_samples_are_a_warning(run):

@@ -96,6 +96,7 @@ def test_a_planted_lines_share_is_right_whether_it_computes_or_waits(planted):
 
 def test_a_job_with_no_rule_and_no_step_gets_rules_that_label_its_time(planted):
     planted.python("train.py", 6, env={"AUTONVTX_SAMPLE": 1, "AUTONVTX_OUT": "first"})
+    assert "--format rules for a step rule" in planted.autonvtx("report", "first").stdout
     planted.autonvtx("report", "first", "--format", "rules", "-o", "found.yaml")
     planted.run("--strict", "--rules", "found.yaml", "--steps", "2-3", "python", "train.py", 3)
     assert steps_in(planted.ranges()) == [2, 3]

@@ -36,7 +36,7 @@ _IN_GPU_TIME = ("gpu_straggler", "gpu_idle", "exposed_communication")
 
 def findings_of(summary: Summary) -> list[Finding]:
     """Most time at stake first."""
-    found = []
+    found: list[Finding] = []
     for group in summary.groups:
         ours = list(overhead(group))
         about_time = _about_time(group, group is summary.groups[0], ours)
@@ -76,4 +76,6 @@ def _with_share(finding: Finding, group: Group) -> Finding:
 def why_none(summary: Summary) -> str:
     if any(group.has_steps and group.counted.sum() > 1 for group in summary.groups):
         return "No findings."
+    if any(group.profile and not group.has_steps for group in summary.groups):
+        return "No findings: no step was counted. See the lines, or --format rules for a step rule."
     return "No findings: they need at least two finished steps after the warm-up."
