@@ -68,8 +68,10 @@ def test_a_program_that_replaces_itself_does_not_hide_the_first_ones_loss(job, n
         job, nsys, *WITH_RULES, "--strict", "--steps=3-9", *train(9, 0, again), status=3
     )
     assert "nsys's report lacks steps 3-4" in done.stderr
-    table = job.autonvtx("report", "run", "--format", "csv", env=on_path(nsys)).stdout
-    assert table.count(",work,") == 3 + 2
+    for attempt, calls in ((1, 3), (2, 2)):
+        options = ("--format", "csv", "--attempt", attempt)
+        table = job.autonvtx("report", "run", *options, env=on_path(nsys)).stdout
+        assert table.count(",work,") == calls
 
 
 def test_without_windows_nsys_report_is_checked_too(job, nsys):

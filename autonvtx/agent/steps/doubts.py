@@ -177,5 +177,5 @@ def note_unused_optimizer(counter: StepCounter, updates: Updates, journal: Journ
         journal.note(
             "steps",
             f"the job made an optimizer, but no update followed its {updates.passes:,} backward "
-            'passes; to count those, write `step: {begins_at: "torch.autograd:backward"}`',
+            f'passes; to count those, write `step: {{begins_at: "{updates.pass_target}"}}`',
         )

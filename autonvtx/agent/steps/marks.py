@@ -32,16 +32,16 @@ def mark_probe(source: StepSource, mark: StepMark, site: Site, counting: Countin
             reads_arguments=True,
         )
     if mark.on_call == "backward":
-        return _backward_probe(counting)
+        return _backward_probe(counting, mark.selector.target)
     if counting.counter.is_outranked(source):
         return None
     return MarkProbe(source, mark, site, counting).probe()
 
 
-def _backward_probe(counting: Counting) -> Probe:
+def _backward_probe(counting: Counting, target: str) -> Probe:
     updates = counting.updates
     return Probe(
-        lambda args, kwargs: updates.backward_begins(),
+        lambda args, kwargs: updates.backward_begins(target),
         lambda _: updates.backward_ends(True),
         lambda _: updates.backward_ends(False),
         reads_arguments=True,

@@ -30,6 +30,7 @@ class Updates:
         self._counter, self._next_turn = counter, next_turn
         self.made: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         self.passes = 0  # how many backward passes there have been
+        self.pass_target = ""  # the function that made the latest
         self._optimizers: dict[int, _Optimizer] = {}  # those that have updated, by id
         self._backward = OpenCalls()
         self._gradients_from: int | None = None  # the thread; None once they are used up
@@ -42,10 +43,10 @@ class Updates:
     def optimizer_made(self, optimizer: object) -> None:
         self.made[id(optimizer)] = optimizer
 
-    def backward_begins(self) -> None:
+    def backward_begins(self, target: str) -> None:
         if not self._backward.enclose_this_thread():  # Checkpointing nests them.
             self.release()
-            self.passes += 1
+            self.passes, self.pass_target = self.passes + 1, target
             self._gradients_from, self._updated_in_backward = get_ident(), False
             self._applied.clear()
         self._backward.append(get_ident())

@@ -116,6 +116,9 @@ NOTEBOOK = """
     with case("unused"):
         optimizer = SGD(model.parameters())
         for _ in range(5): backward(model)
+    with case("unused-with-grad"):
+        optimizer = SGD(model.parameters())
+        for _ in range(5): torch.autograd.grad(model(torch.ones(4)).sum(), model.bias)
     with case("unused-settled", 'step: {begins_at: "torch.autograd:backward"}'):
         optimizer = SGD(model.parameters())
         for _ in range(5): backward(model)
@@ -155,6 +158,7 @@ def folder(tmp_path_factory):
         ("recomputed", 3, None),
         ("named", 3, None),
         ("unused", 0, '`step: {begins_at: "torch.autograd:backward"}`'),
+        ("unused-with-grad", 0, '`step: {begins_at: "torch.autograd:grad"}`'),
         ("unused-settled", 5, None),
         ("accumulated-by-hand", 3, None),
         ("ppo", 128, "a rollout comes every 16 updates"),
