@@ -2,10 +2,10 @@
 
 import json
 import subprocess
-import sysconfig
 import venv
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import distribution
 from pathlib import Path
 
 from autonvtx.run_folder.reader import read_run
@@ -55,7 +55,7 @@ def python_without_autonvtx(folder):
     """It finds this environment's packages, but runs none of its .pth files."""
     venv.create(folder, symlinks=True)
     (site_packages,) = folder.glob("lib/python*/site-packages")
-    (site_packages / "packages.pth").write_text(sysconfig.get_path("purelib"))
+    (site_packages / "packages.pth").write_text(str(distribution("ray").locate_file("")))
     return folder / "bin" / "python"
 
 
