@@ -108,7 +108,7 @@ def test_a_slow_loader_on_one_rank(train):
 def test_one_slow_step(train):
     finding = only_finding(train("step"))
     assert (finding["kind"], finding["steps"]) == ("slow_step", [6])
-    assert finding["text"].endswith("more in forward on rank 1")
+    assert finding["text"].endswith("more in forward (range DDP.forward) on rank 1")
 
 
 def test_a_slower_backward_on_one_rank(train):
