@@ -19,7 +19,7 @@ from autonvtx.report.summary import summarise
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    kinds = "a run folder, a .nsys-rep or its .sqlite export"
+    kinds = "a run folder, a profiler's file or a folder of them, or a quoted pattern of several"
     parser.add_argument("baseline", metavar="BASELINE", type=Path, help=kinds)
     parser.add_argument("run", metavar="RUN", type=Path, help="the run to judge")
     parser.add_argument(

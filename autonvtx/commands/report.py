@@ -9,7 +9,8 @@ from pathlib import Path
 from autonvtx.common.messages import say
 from autonvtx.report import attempts
 from autonvtx.report.output import output_to
-from autonvtx.report.readers import open_recording
+from autonvtx.report.readers import open_all_attempts
+from autonvtx.report.readers.attempts import one_attempt
 
 FORMATS = ("text", "json", "csv", "html", "perfetto", "rules")
 _LISTING_ATTEMPTS = ("text", "json", "html")
@@ -17,7 +18,12 @@ _LISTING_ATTEMPTS = ("text", "json", "html")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "run", metavar="RUN", type=Path, help="a run folder, a .nsys-rep or its .sqlite export"
+        "run",
+        metavar="RUN",
+        type=Path,
+        nargs="+",
+        help="a run folder; or one job's .nsys-rep, .sqlite, .json or .json.gz files (nsys's or "
+        "torch.profiler's), or their folder",
     )
     parser.add_argument("--format", choices=FORMATS, default="text", help="default: text")
     parser.add_argument(
@@ -30,9 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    recording = open_recording(arguments.run, arguments.attempt)
+    recording = one_attempt(open_all_attempts(*arguments.run), arguments.attempt)
     writer = importlib.import_module(f"autonvtx.report.formats.{arguments.format}")
-    with output_to(arguments.output, arguments.run) as out:
+    with output_to(arguments.output, *recording.files) as out:
         writer.write(recording, out)
     if arguments.format not in _LISTING_ATTEMPTS and (lines := attempts.listing(recording)):
         say("\n".join(lines))

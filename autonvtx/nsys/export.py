@@ -6,7 +6,7 @@ import re
 import sqlite3
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,11 @@ class Export:
         if table not in self._tables:
             return iter(())
         return self._database.execute(f"SELECT {columns} FROM {table} {rest}")
+
+    def columns_or_null(self, table: str, *names: str) -> str:
+        """For `select`. Releases differ in the columns that they export."""
+        present = {row[1] for row in self._database.execute(f"PRAGMA table_info({table})")}
+        return ", ".join(name if name in present else "NULL" for name in names)
 
     def setting(self, table: str, name: str) -> str:
         return str(self._value("value", table, f"WHERE name = '{name}'") or "")
@@ -102,8 +107,12 @@ def exported(report: Path, nsys: str | None) -> Iterator[Path]:
 
 
 def report_files(folder: Path) -> list[Path]:
-    """One file for each report in the folder. Its export serves where there is no nsys."""
-    files = {path for path in folder.rglob("*") if path.suffix in (REPORT, EXPORT)}
+    return one_for_each_report(folder.rglob("*"))
+
+
+def one_for_each_report(paths: Iterable[Path]) -> list[Path]:
+    """Where there is no nsys, a report's export serves."""
+    files = {path for path in paths if path.suffix in (REPORT, EXPORT)}
     twins = {path for path in files if path.suffix == REPORT and path.with_suffix(EXPORT) in files}
     if twins and find_nsys():
         twins = {path.with_suffix(EXPORT) for path in twins}

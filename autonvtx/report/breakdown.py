@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from autonvtx.report import gpu, no_grad
+from autonvtx.report.gpu_work import GpuWork
 from autonvtx.report.intervals import NONE, add_up, add_up_cells, pieces
 from autonvtx.report.model import Activity, Array, Label, Process
 from autonvtx.report.own_times import OwnCells, own_stretches
@@ -48,6 +49,7 @@ class Totals:
     steady: dict[Label, Array] = field(default_factory=dict)  # after the warm-up
     # For each role, its calls from the warm-up's end to that of the last finished step.
     calls: dict[str | None, Counter[Label]] = field(default_factory=lambda: defaultdict(Counter))
+    gpu_work: dict[str | None, GpuWork] = field(default_factory=lambda: defaultdict(GpuWork))
 
     def add(self, labels: list[Label], whole: Array, steady: Array) -> None:
         for sums, rows in ((self.whole, whole), (self.steady, steady)):
@@ -77,10 +79,15 @@ def break_down(
         left = tables.pop(LEFT)
         if not is_alone:
             tables[LEFT] = np.where(left > 0, left + (cut.start - own.start)[:, None], 0)
+        on_gpu = {}
         if len(piece.gpu):
-            tables |= gpu.time_by_phase(piece, phases, cut)
+            gpu_tables, idle_by_wait = gpu.time_by_phase(piece, phases, cut)
+            tables |= gpu_tables
+            on_gpu[GPU_TOTAL], on_gpu[GPU_OWN], owners = gpu.time_by_range(piece, phases)
+            totals.gpu_work[process.role].add(piece, phases, cut, owners, idle_by_wait)
+            totals.gpu_work[process.role].add_devices(process, piece.gpu)
         _add_tables(breakdown, at, phases.names, tables)
-        sums = sums + _add_ranges(breakdown, piece, began_here, phases, cut, at.start)
+        sums = sums + _add_ranges(breakdown, piece, began_here, on_gpu, cut, at.start)
         if steps.real and not process.helper:
             totals.calls[process.role].update(_counted_calls(breakdown, piece, began_here))
     totals.add(piece.labels, *sums)
@@ -121,7 +128,7 @@ def _add_ranges(
     breakdown: Breakdown,
     piece: Activity,
     began_here: Array,
-    phases: PhaseMap,
+    on_gpu: dict[int, Array],
     steps: Steps,
     first_step: int,
 ) -> Array:
@@ -130,13 +137,9 @@ def _add_ranges(
     ranges = piece.ranges.compress(work)
     start, end, label = ranges["start"], ranges["end"], ranges["label"].astype(np.intp)
     whole, steady = sums = np.zeros((2, size, GPU_OWN + 1))
-    by_call = {CALLS: began_here[work]}
-    if len(piece.gpu):
-        total, own = gpu.time_by_range(piece, phases)
-        by_call |= {GPU_TOTAL: total[work], GPU_OWN: own[work]}
-    for column, amounts in by_call.items():
-        whole[:, column] = add_up(label, amounts, size)
-        steady[:, column] = add_up(label, amounts * (start >= warm), size)
+    for column, amounts in {CALLS: began_here, **on_gpu}.items():
+        whole[:, column] = add_up(label, amounts[work], size)
+        steady[:, column] = add_up(label, amounts[work] * (start >= warm), size)
     whole[:, TOTAL] = add_up(label, end - start, size)
     steady[:, TOTAL] = add_up(label, np.maximum(end, warm) - np.maximum(start, warm), size)
 

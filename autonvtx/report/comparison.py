@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from autonvtx.report import noise
 from autonvtx.report.breakdown import BETWEEN, HOST
 from autonvtx.report.gpu import BUSY, EXPOSED, IDLE
+from autonvtx.report.gpu_idle import IN_WORDS
+from autonvtx.report.gpu_tables import place_of, what_waits
 from autonvtx.report.model import Array, Label
 from autonvtx.report.noise import Difference, Series
 from autonvtx.report.phases import in_order
@@ -23,9 +26,10 @@ GPU_STEP_TIME = "step on the GPU"
 _GPU_SUMS = {
     GPU_STEP_TIME: (BUSY, IDLE),
     "(idle)": (IDLE,),
+    **{f"(idle {words})": (reason,) for reason, words in IN_WORDS.items()},
     "(communication not overlapped)": (EXPOSED,),
 }
-_MOST_RANGES = 8
+_MOST_RANGES, _MOST_WAITS = 8, 3
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Comparison:
     phases: list[Change]  # They add up to `step`, but for GAP.
     gpu: list[Change]
     ranges: list[Change]  # by own host time; those that changed most
+    kernels: list[Change]  # and copies, likewise
+    waits: list[Change]  # by host time, likewise
 
     @property
     def step_times(self) -> list[Change]:
@@ -81,16 +87,22 @@ def compare(before: Group, after: Group) -> Comparison:
     host = _changes(phases, old.phase, new.phase)
     if with_gaps and (before.has_gaps or after.has_gaps):
         host.append(_change(GAP, old.gap(), new.gap()))
-    gpu = []
+    gpu, kernels, waits = [], [], []
     if before.has_gpu and after.has_gpu:
         gpu = _changes([GPU_STEP_TIME, *phases, *_GPU_SUMS], old.gpu, new.gpu)
-    moved = {
-        name: abs(new.range(name).times.mean() - old.range(name).times.mean())
-        for name in old.labels | new.labels
-    }
-    most_moved = sorted(moved, key=lambda name: -moved[name])[:_MOST_RANGES]
-    ranges = _changes(most_moved, old.range, new.range)
-    return Comparison(before, after, step, _median(before, after), host, gpu, ranges)
+        kernels = _most_moved(old.kernels | new.kernels, old.kernel, new.kernel, _MOST_RANGES)
+        waits = _most_moved(old.waits | new.waits, old.wait, new.wait, _MOST_WAITS)
+    ranges = _most_moved(old.labels | new.labels, old.range, new.range, _MOST_RANGES)
+    median = _median(before, after)
+    return Comparison(before, after, step, median, host, gpu, ranges, kernels, waits)
+
+
+def _most_moved(
+    names: Iterable[str], old: Callable[[str], Series], new: Callable[[str], Series], most: int
+) -> list[Change]:
+    pairs = ((name, old(name).times, new(name).times) for name in names)
+    moved = {name: abs(b.mean() - a.mean()) for name, a, b in pairs if len(a) and len(b)}
+    return _changes(sorted(moved, key=lambda name: -moved[name])[:most], old, new)
 
 
 def _gap_is_known(group: Group) -> Array:
@@ -111,6 +123,13 @@ class _Costs:
         self.labels: dict[str, list[Label]] = {}
         for label in group.own_by_step:
             self.labels.setdefault(str(label), []).append(label)
+        work = group.gpu_work
+        self.kernels: dict[str, Counter[int]] = defaultdict(Counter)
+        self.waits: dict[str, Counter[int]] = defaultdict(Counter)
+        for kernel, tally in {**work.kernels, **work.copies}.items():
+            self.kernels[kernel.name].update(tally.by_step)
+        for wait, tally in work.waits.items():
+            self.waits[f"{what_waits(wait)} in {place_of(wait)}"].update(tally.by_step)
 
     def step(self) -> Series:
         return self._series(self._group.step_times + self._counted(self._gaps.sum(axis=1)))
@@ -137,6 +156,19 @@ class _Costs:
             times = times + np.nansum(group.by_step(measure), axis=1)
         steps = group.counted & ~np.isnan(busy[:, 0])
         return Series(group.numbers[steps], times[steps])
+
+    def kernel(self, name: str) -> Series:
+        return self._mean_over_gpus(self.kernels.get(name, Counter()))
+
+    def wait(self, name: str) -> Series:
+        return self._mean_over_gpus(self.waits.get(name, Counter()))
+
+    def _mean_over_gpus(self, by_step: Counter[int]) -> Series:
+        group = self._group
+        ranks = (~np.isnan(group.tables[BUSY][:, :, 0])).sum(axis=0)
+        steps = group.counted & (ranks > 0)
+        times = np.array([by_step[number] for number in group.numbers[steps].tolist()])
+        return Series(group.numbers[steps], times / ranks[steps])
 
     def _column(self, table: Array, phase: str) -> Array:
         phases = self._group.phases

@@ -49,6 +49,8 @@ def _role(comparison: Comparison) -> Iterator[list[str]]:
     for title, changes in (
         (f"Host time{per_step}", totals + comparison.phases),
         (f"GPU time{per_step}", comparison.gpu),
+        (f"Kernels and copies{per_step}", comparison.kernels),
+        (f"Host waits{per_step}", comparison.waits),
         (f"Own host time by range{per_step}", comparison.ranges),
     ):
         if changes:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,10 +43,27 @@ GPU_OPERATION = np.dtype(
         ("device", "u4"),
         ("kind", "u1"),
         ("autograd", "?"),
+        ("name", "O"),  # in full
     ]
 )
 NO_LAUNCH = -1
 COMPUTE, COMMUNICATION, MEMORY = GPU_KINDS = range(3)
+# The name of a CUDA graph whose kernels the trace lacks. It takes no time if that is unknown too.
+WHOLE_GRAPH = "CUDA graph"
+
+# A call in which the host waits for the GPU.
+HOST_WAIT = np.dtype(
+    [
+        ("start", "i8"),
+        ("end", "i8"),
+        ("thread", "u4"),
+        ("call", "O"),  # such as `cudaStreamSynchronize`
+        ("kind", "O"),  # such as `copy to pageable memory`
+        ("operator", "O"),  # such as `aten::item`, or None
+        ("frame", "O"),  # the job's innermost `Frame`, or None
+    ]
+)
+SYNCHRONISATION = "synchronisation"
 
 
 @dataclass(frozen=True)
@@ -87,6 +105,7 @@ class Activity:
     window_starts: tuple[int, ...] = ()  # nothing was recorded just before these times
     host_only_steps: tuple[int, ...] = ()  # their GPU work is unknown, as nsys lost them
     main_thread: int | None = None  # the whole process's, if this is only a part of it
+    waits: Array = field(default_factory=lambda: np.empty(0, HOST_WAIT))  # all, in every part
 
     def having(self, test: Callable[[Label], bool]) -> Array:
         """A mask of the ranges whose label passes."""
@@ -233,3 +252,4 @@ class Recording:
     warnings: list[str] = field(default_factory=list)  # what was lost, or could not be read
     attempts: list[Attempt] = field(default_factory=list)
     attempt: int = 1  # the one that `processes` are of
+    files: tuple[Path, ...] = ()  # the profiler's, if there is no run folder

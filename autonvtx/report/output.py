@@ -14,7 +14,7 @@ from autonvtx.common.errors import UsageError
 
 
 @contextmanager
-def output_to(path: Path | None, source: Path | None = None) -> Iterator[TextIO]:
+def output_to(path: Path | None, *sources: Path) -> Iterator[TextIO]:
     """Standard output, or a file that replaces `path` only once it is complete."""
     try:
         if path is None or str(path) == "-":
@@ -22,7 +22,7 @@ def output_to(path: Path | None, source: Path | None = None) -> Iterator[TextIO]
                 sys.stdout.reconfigure(errors="backslashreplace")
             yield sys.stdout
             sys.stdout.flush()
-        elif source and path.exists() and path.samefile(source):
+        elif path.exists() and any(map(path.samefile, sources)):
             raise UsageError(f"{path} is the input; choose another name for -o")
         elif path.is_symlink() or (path.exists() and not path.is_file()):  # such as /dev/stdout
             with _opened(path) as file:

@@ -8,6 +8,7 @@ import numpy as np
 
 from autonvtx.report.breakdown import BETWEEN, HOST
 from autonvtx.report.gpu import ALL_COMMUNICATION, ALL_COMPUTE, BUSY, EXPOSED, IDLE
+from autonvtx.report.gpu_idle import IN_WORDS
 from autonvtx.report.model import Array
 from autonvtx.report.no_grad import NO_GRAD, NO_GRAD_BETWEEN
 from autonvtx.report.summary import Group
@@ -102,13 +103,18 @@ def gpu_rows(group: Group) -> list[Row]:
         Row(name, float(group.mean(measure).sum()), whole, group.by_rank(measure).sum(axis=1))
         for name, measure in (
             ("idle", IDLE),
+            *(
+                (f"  {words}", reason)
+                for reason, words in IN_WORDS.items()
+                if group.mean(reason).sum() >= 0.005 * whole
+            ),
             ("(all compute kernels)", ALL_COMPUTE),
             ("(all communication)", ALL_COMMUNICATION),
             ("(communication not overlapped)", EXPOSED),
         )
     ]
     return _phase_rows(group, BUSY, whole) + (
-        sums if group.mean(ALL_COMMUNICATION).any() else sums[:2]
+        sums if group.mean(ALL_COMMUNICATION).any() else sums[:-2]
     )
 
 

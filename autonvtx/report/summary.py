@@ -20,6 +20,7 @@ from autonvtx.report.breakdown import (
     break_down,
 )
 from autonvtx.report.gpu import BUSY
+from autonvtx.report.gpu_work import GpuWork
 from autonvtx.report.intervals import earlier_uses
 from autonvtx.report.lines import Profile, profile_of
 from autonvtx.report.model import Array, Label, Process, Recording
@@ -58,6 +59,7 @@ class Group:
     own_by_step: OwnByStep
     origin: int  # the Unix time from which `starts` count
     calls: Counter[Label]  # in the counted steps and between them, over all ranks
+    gpu_work: GpuWork
 
     @property
     def has_steps(self) -> bool:
@@ -159,9 +161,7 @@ def summarise(recording: Recording, precision: DTypeLike = np.float64) -> Summar
         (helpers if process.helper else by_role)[process.role].append(breakdown)
     if not by_role and not helpers:
         raise UsageError("\n".join([*recording.warnings, f"{recording.name} holds no ranges"]))
-    groups = [
-        _group(role, members, totals.calls[role]) for role, members in (by_role or helpers).items()
-    ]
+    groups = [_group(role, members, totals) for role, members in (by_role or helpers).items()]
     groups.sort(key=lambda group: (not group.has_steps, group.role != CONTROLLER))
     for row in totals.steady.values():  # A call that began earlier counts if it is the only one.
         row[CALLS] = max(row[CALLS], 1)
@@ -172,7 +172,7 @@ def _most_own_first(totals: dict[Label, Array]) -> list[tuple[Label, Array]]:
     return sorted(totals.items(), key=lambda item: (-item[1][OWN], repr(item[0])))
 
 
-def _group(role: str | None, members: list[Breakdown], calls: Counter[Label]) -> Group:
+def _group(role: str | None, members: list[Breakdown], totals: Totals) -> Group:
     members = [member for member in members if member.steps.real] or members
     columns, width = _line_up(members)
     numbers, starts = np.zeros(width, np.int64), np.full((len(members), width), np.nan)
@@ -208,7 +208,8 @@ def _group(role: str | None, members: list[Breakdown], calls: Counter[Label]) ->
         tables,
         own,
         origin,
-        calls,
+        totals.calls[role],
+        totals.gpu_work[role],
     )
 
 

@@ -123,9 +123,10 @@ _SCHEMA = {
     "ThreadNames": "globalTid, nameId",
     "NVTX_EVENTS": "start, end, eventType, category, text, globalTid, textId, domainId, "
     "int64Value, uint64Value, doubleValue, uint32Value, int32Value, floatValue",
-    "CUPTI_ACTIVITY_KIND_RUNTIME": "start, end, globalTid, correlationId",
+    "CUPTI_ACTIVITY_KIND_RUNTIME": "start, end, globalTid, correlationId, nameId",
     "CUPTI_ACTIVITY_KIND_KERNEL": f"{_OPERATION}, demangledName",
-    "CUPTI_ACTIVITY_KIND_MEMCPY": _OPERATION,
+    "CUPTI_ACTIVITY_KIND_MEMCPY": f"{_OPERATION}, copyKind, srcKind, dstKind",
+    "CUPTI_ACTIVITY_KIND_GRAPH_TRACE": _OPERATION,
 }
 
 
@@ -171,17 +172,32 @@ class Export:
     def name_thread(self, thread, name, pid=7):
         self.rows["ThreadNames"].append((_global_id(pid, thread), self._string(name)))
 
-    def kernel(self, launch, start, end, name="gemm", pid=7, thread=7, device=0):
-        """With no name, a copy. With no launch, one from before the capture."""
+    def call(self, name, start, end, pid=7, thread=7):
+        """Returns its correlation id. With no start, one from before the capture."""
         correlation = self._id(("launch", pid), object())
-        if launch is not None:
-            call = (ns(launch), ns(launch) + 1, _global_id(pid, thread), correlation)
-            self.rows["CUPTI_ACTIVITY_KIND_RUNTIME"].append(call)
-        operation = (ns(start), ns(end), device, correlation, _global_id(pid, 0))
+        if start is not None:
+            call = (ns(start), ns(end), _global_id(pid, thread), correlation)
+            self.rows["CUPTI_ACTIVITY_KIND_RUNTIME"].append((*call, self._string(f"{name}_v3020")))
+        return correlation
+
+    def kernel(self, launch, start, end, name="gemm", pid=7, thread=7, device=0, call=None):
+        """With no name, a copy."""
+        call = call or self.call("cudaLaunchKernel", launch, (launch or 0) + 1e-6, pid, thread)
+        operation = (ns(start), ns(end), device, call, _global_id(pid, 0))
         if name:
             self.rows["CUPTI_ACTIVITY_KIND_KERNEL"].append((*operation, self._string(name)))
         else:
-            self.rows["CUPTI_ACTIVITY_KIND_MEMCPY"].append(operation)
+            self.rows["CUPTI_ACTIVITY_KIND_MEMCPY"].append((*operation, 8, 2, 2))
+
+    def copy_to_host(self, call, start, end, memory):
+        kinds = (2, 2, ["Pageable", "Pinned"].index(memory))
+        self.rows["CUPTI_ACTIVITY_KIND_MEMCPY"].append(
+            (ns(start), ns(end), 0, call, _global_id(7, 0), *kinds)
+        )
+
+    def whole_graph(self, call, start, end):
+        row = (ns(start), ns(end), 0, call, _global_id(7, 0))
+        self.rows["CUPTI_ACTIVITY_KIND_GRAPH_TRACE"].append(row)
 
     def write(self):
         with closing(sqlite3.connect(self.path)) as database, database:

@@ -107,7 +107,9 @@ def test_gpu_time_is_compared_on_its_own(tmp_path):
             export.kernel(100 * number + 1, 100 * number + 2, 100 * number + 2 + length)
         paths.append(export.write())
     host, gpu = command("diff", *paths).split("GPU time")
-    assert (verdicts(host), verdicts(gpu)) == ({}, {"forward": "slower", "(idle)": "faster"})
+    changed = {"forward": "slower", "(idle)": "faster", "gemm": "slower"}
+    changed["(idle waiting for other host work)"] = "faster"
+    assert (verdicts(host), verdicts(gpu)) == ({}, changed)
 
 
 def test_the_gate_sees_a_slower_gpu_behind_a_host_that_runs_ahead(tmp_path):
@@ -119,4 +121,4 @@ def test_the_gate_sees_a_slower_gpu_behind_a_host_that_runs_ahead(tmp_path):
             export.kernel(10 * index, length * index, length * (index + 1))
         paths.append(export.write())
     output = command("diff", *paths, "--fail-over", "50", status=1)
-    assert verdicts(output) == {"step on the GPU": "slower", "other": "slower"}
+    assert verdicts(output) == {"step on the GPU": "slower", "other": "slower", "gemm": "slower"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from autonvtx.report.findings import remedies
@@ -21,6 +21,7 @@ from autonvtx.report.findings.slowdown import slowdown
 from autonvtx.report.findings.stragglers import stragglers, stragglers_in_bursts
 from autonvtx.report.findings.unlabelled import unlabelled
 from autonvtx.report.findings.where import may_wait_for_gpu
+from autonvtx.report.gpu_tables import all_clear
 from autonvtx.report.summary import Group, Summary
 
 __all__ = ["Finding", "finding_lines", "findings_of", "why_none"]
@@ -31,7 +32,10 @@ _CHECKS = (
     *(slowdown, stragglers, pauses, periodic, stragglers_in_bursts, slow_data, slow_steps),
     *(slow_collectives, unlabelled, gpu_bottlenecks),
 )
-_IN_GPU_TIME = ("gpu_straggler", "gpu_idle", "exposed_communication")
+_IN_GPU_TIME = (
+    *("gpu_straggler", "gpu_idle", "sync_stall", "launch_bound"),
+    *("exposed_communication", "exposed_copies"),
+)
 
 
 def findings_of(summary: Summary) -> list[Finding]:
@@ -48,15 +52,23 @@ def findings_of(summary: Summary) -> list[Finding]:
 
 def _about_time(group: Group, leads: bool, ours: list[Finding]) -> Iterator[Finding]:
     cells = Comparable.of(group)
-    if len(cells.columns) < FEWEST_STEPS:
+    checks = _CHECKS if len(cells.columns) >= FEWEST_STEPS else _checks_of_one_stretch(group)
+    if not checks or not len(cells.columns):
         return
     ledger = Ledger(group, cells, leads)
     for finding in ours:
         take_out(finding, ledger)
-    for check in _CHECKS if ledger.run > 0 else ():
+    for check in checks if ledger.run > 0 else ():
         for finding in check(ledger):
             is_sure = finding.kind in _IN_GPU_TIME or not may_wait_for_gpu(group, finding.phase)
             yield finding if is_sure else _in_doubt(finding, group)
+
+
+def _checks_of_one_stretch(group: Group) -> tuple[Callable[[Ledger], Iterator[Finding]], ...]:
+    """A profiler's trace with one step or none. The whole life of a job would hold its set-up."""
+    is_a_trace = group.has_gpu or all(process.log is None for process in group.processes)
+    is_warm_up = (group.warm_up & group.counted).any()
+    return (slow_data, gpu_bottlenecks) if is_a_trace and not is_warm_up else ()
 
 
 def _in_doubt(finding: Finding, group: Group) -> Finding:
@@ -74,6 +86,9 @@ def _with_share(finding: Finding, group: Group) -> Finding:
 
 
 def why_none(summary: Summary) -> str:
+    for group in summary.groups:
+        if group.has_gpu and (group.counted & ~group.warm_up).any():
+            return f"No findings. {all_clear(group)}"
     if any(group.has_steps and group.counted.sum() > 1 for group in summary.groups):
         return "No findings."
     if any(group.profile and not group.has_steps for group in summary.groups):

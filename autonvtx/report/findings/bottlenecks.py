@@ -10,6 +10,7 @@ from autonvtx.report.findings import remedies
 from autonvtx.report.findings.evidence import (
     MS,
     Finding,
+    a_step,
     in_every_step,
     of_role,
     recurring,
@@ -67,7 +68,7 @@ def _finding(ledger: Ledger, phase: str, meaning: str, remedy: str) -> Finding:
     bursts = _bursts(time, mean)
     spot = locate(ledger, phase, np.argsort(-by_rank), bursts)
     text = (
-        f"{phase}{of_role(group)} takes {duration(mean)} of a {duration(step)} step "
+        f"{phase}{of_role(group)} takes {duration(mean)} of {a_step(group, step)} "
         f"({percent(mean, step)}) in host time{who if len(by_rank) > 1 else ''}"
     )
     if bursts is not None:

@@ -95,7 +95,7 @@ class Comparable:
 
     @classmethod
     def of(cls, group: Group) -> Comparable:
-        present = ~np.isnan(group.starts) & group.counted & group.has_steps
+        present = ~np.isnan(group.starts) & group.counted
         # One rank that died early should not take the later steps from the others.
         rows = np.flatnonzero(2 * present.sum(axis=1) >= present.sum(axis=1).max())
         steps = present[rows].all(axis=0)
@@ -118,6 +118,10 @@ def who(group: Group, rows: Array) -> str:
     if not ranks:
         return group.names[int(rows[0])]
     return f"{group.role or ''} {number_list('rank', ranks)}".lstrip()
+
+
+def a_step(group: Group, time: float) -> str:
+    return f"a {duration(time)} step" if group.has_steps else f"the {duration(time)} recorded"
 
 
 def of_role(group: Group) -> str:

@@ -28,7 +28,7 @@ def _explains(cause: Finding, echo: Finding) -> bool:
         return cause.kind in ("slowdown", "gc", "compile") and set(echo.ranks) <= set(cause.ranks)
     if echo.kind == "slowdown":
         return cause.kind in ("gc", "compile")
-    if echo.kind == "gpu_idle":
+    if echo.kind in ("gpu_idle", "sync_stall"):
         return cause.kind in _SOME_STEPS
     # What grew was there from the start, unless a range or a line tells the two apart.
     return (cause.kind, echo.kind) == ("slowdown", "unlabelled") and cause.where == echo.where

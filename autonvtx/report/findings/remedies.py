@@ -12,6 +12,20 @@ DATA = (
 COMMUNICATION = "Send less often (larger buckets, accumulation), or overlap it with compute."
 BACKWARD = "Look for slow gradient hooks, and skip the all-reduce with no_sync() when accumulating."
 GPU_IDLE = "Take that work out of the step or overlap it, or give the GPU larger batches."
+SYNC_STALL = (
+    "Keep values on the GPU and read them every few steps (.item(), .cpu(), `if tensor`), and "
+    "make constants there once."
+)
+BLOCKING_COPY = "Copy through pinned memory with non_blocking=True, and use the result later."
+LAUNCH_BOUND = (
+    "Launch fewer, larger kernels: torch.compile, CUDA graphs, fused optimizers or larger batches. "
+    "A profiler slows launches too, above all with stacks or shapes."
+)
+QUEUED = (
+    "The host is not the cause: look for another process on that GPU, or for kernels that the "
+    "trace does not hold."
+)
+COPIES = "Keep that data on the GPU, or copy it ahead of time on a stream of its own."
 GPU_STRAGGLER = "Give every rank the same work, and check that GPU's clocks and temperature."
 GC = "Call gc.freeze() after start-up, or collect less often, on every rank in the same step."
 COMPILE = (

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 import jinja2
 
 from autonvtx.common.messages import printable
-from autonvtx.report import lines_text, overview
+from autonvtx.report import gpu_tables, lines_text, overview
 from autonvtx.report.attempts import listing
 from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, OWN, TOTAL
 from autonvtx.report.findings import Finding, findings_of, why_none
@@ -25,6 +25,7 @@ from autonvtx.report.whole_run import whole_run
 from autonvtx.report.wording import counted, duration, percent, shortened
 
 _MOST_RANGES, _MOST_ROLES, _MOST_PHASES = 500, 40, 30
+_MOST_KERNELS, _MOST_WAITS = 25, 15
 # The library takes 2 MB. The first role is shown whatever it takes.
 _BYTES_FOR_ROLES = 600_000
 
@@ -90,6 +91,7 @@ def _role(group: Group, findings: list[Finding], colours: dict[str, str]) -> dic
         "left_out": overview.left_out(group),
         "notes": [overview.between_steps(group), overview.without_gradients(group)],
         "tables": {clock: _largest(rows) for clock, rows in tables.items() if rows},
+        "gpu_tables": list(gpu_tables.tables(group, _MOST_KERNELS, _MOST_WAITS)),
         "timelines": timelines(group, ranks, colours),
         "samples": _samples(group.profile, colours) if group.profile else None,
         "charts": step_charts(group, ranks, findings, colours),

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from typing import Any, TextIO
 
 from autonvtx import __version__
-from autonvtx.report import attempts, overview
+from autonvtx.report import attempts, gpu_tables, overview
 from autonvtx.report.breakdown import BETWEEN, CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
 from autonvtx.report.findings import findings_of
 from autonvtx.report.gpu import GPU_MEASURES
@@ -46,6 +46,7 @@ def write(recording: Recording, out: TextIO) -> None:
         "roles": [{**_role(group), "steps": place_of_steps} for group in summary.groups],
         "ranges": _ranges(summary),
         "lines": lines_json(summary),
+        **gpu_tables.to_json(summary),
         "findings": [_rounded(asdict(finding)) for finding in findings_of(summary)],
         "warnings": list(dict.fromkeys(recording.warnings)),
     }

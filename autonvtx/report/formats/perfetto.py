@@ -77,5 +77,5 @@ def _slices(activity: Activity) -> Iterator[tuple[Event, int, int, bool]]:
                 arguments["payload"] = payload if math.isfinite(payload) else str(payload)
             event = {**common[index], "tid": thread, "args": arguments}
             yield event, start, end, not label.overlaps
-    for start, end, _, _, device, kind, _ in activity.gpu.tolist():
+    for start, end, _, _, device, kind, *_ in activity.gpu.tolist():
         yield {"name": f"GPU {device} {_GPU_WORK[kind]}", "cat": "gpu", "tid": 0}, start, end, False

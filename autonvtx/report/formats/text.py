@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 from typing import TextIO
 
 import numpy as np
 
 from autonvtx.common.messages import printable
-from autonvtx.report import attempts, overview
+from autonvtx.report import attempts, gpu_tables, overview
 from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
 from autonvtx.report.findings import Finding, finding_lines, findings_of, why_none
 from autonvtx.report.lines_text import lines_table
@@ -18,7 +19,7 @@ from autonvtx.report.whole_run import whole_run
 from autonvtx.report.wording import counted, duration, percent, shortened, table
 
 _MOST_RANKS, _MOST_PHASES, _MOST_RANGES, _MOST_GPU_RANGES, _MOST_ROLES = 4, 12, 8, 4, 6
-_MOST_FINDINGS = 6
+_MOST_FINDINGS, _MOST_KERNELS, _MOST_WAITS = 6, 6, 3
 
 
 def write(recording: Recording, out: TextIO) -> None:
@@ -26,7 +27,7 @@ def write(recording: Recording, out: TextIO) -> None:
     findings = findings_of(summary)
     sections = [
         [f"{recording.name} ({recording.source})", *attempts.listing(recording)],
-        _findings(findings) or [why_none(summary)],
+        _findings(findings) or textwrap.wrap(why_none(summary), 100),
         whole.lines(100) if (whole := whole_run(summary)) else [],
         *(list(_group(group, findings)) for group in summary.groups[:_MOST_ROLES]),
         _more(len(summary.groups) - _MOST_ROLES, "more role"),
@@ -63,11 +64,15 @@ def _group(group: Group, findings: list[Finding]) -> Iterator[str]:
             yield from table([header, *_cells(rows, shown)], widest=34)
     if shown:
         yield from _more(len(group.processes) - len(shown), "more rank")
+    for each in gpu_tables.tables(group, _MOST_KERNELS, _MOST_WAITS):
+        yield from ("", *each.lines())
+        yield from (line for note in each.notes for line in textwrap.wrap(note, 100))
     yield from lines_table(group)
 
 
 def _cells(rows: list[overview.Row], shown: list[int]) -> list[list[str]]:
-    largest = sorted(rows, key=lambda row: -row.mean_ns)[:_MOST_PHASES]
+    parts = [row for row in rows if row.name.startswith("  ")]  # of the idle time
+    largest = sorted(rows, key=lambda row: -row.mean_ns)[: _MOST_PHASES + len(parts)]
     return [
         [
             f"  {row.name}",

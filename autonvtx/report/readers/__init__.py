@@ -1,4 +1,4 @@
-"""Opens a run folder, an Nsight Systems report or its export as one `Recording`."""
+"""Opens a run folder, or files of nsys's or torch.profiler's, as one `Recording`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ import numpy as np
 
 from autonvtx.account.closing import losses_of
 from autonvtx.common.errors import UnreadableError, UsageError
-from autonvtx.nsys.export import EXPORT, REPORT, report_files
+from autonvtx.nsys.export import REPORT, report_files
 from autonvtx.report.model import Array, Process, Recording
 from autonvtx.report.progress import with_progress
 from autonvtx.report.readers import logs, nsys, recorder, torch_trace
 from autonvtx.report.readers.attempts import one_attempt, with_attempts
 from autonvtx.report.readers.captures import Capture, join_captures
+from autonvtx.report.readers.loose_files import is_run_folder, open_files
 from autonvtx.report.readers.merging import merged
 from autonvtx.report.sources import InMemory
 from autonvtx.run_folder import layout
@@ -29,35 +30,19 @@ def open_recording(path: Path, attempt: int | None = None) -> Recording:
     return one_attempt(open_all_attempts(path), attempt)
 
 
-def open_all_attempts(path: Path) -> Recording:
+def open_all_attempts(*paths: Path) -> Recording:
     """Only to be passed to `one_attempt`, as its processes are those of the whole run."""
     try:
-        run = read_run(path) if path.is_dir() else None
-        recording = with_attempts(_open_folder(run) if run else _open_file(path), run)
+        run = read_run(paths[0]) if len(paths) == 1 and is_run_folder(paths[0]) else None
+        recording = with_attempts(_open_folder(run) if run else open_files(paths), run)
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+        raise UsageError(f"cannot read {error.filename or paths[0]}: {error.strerror}") from None
     return replace(recording, processes=sorted(recording.processes, key=_position))
 
 
 def _position(process: Process) -> tuple[object, ...]:
     rank = -1 if process.rank is None else process.rank
     return (process.role or "", rank, process.helper, process.host, process.pid)
-
-
-def _open_file(path: Path) -> Recording:
-    if not path.exists():
-        raise UsageError(f"{path} does not exist; name a run folder, a {REPORT} or its {EXPORT}")
-    if path.suffix not in (REPORT, EXPORT):
-        raise UsageError(f"{path} is not a run folder, a {REPORT} or its {EXPORT} export")
-    warnings: list[str] = []
-    try:
-        captures = nsys.read_report(path, warnings)
-    except UnreadableError as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
-    if not captures:
-        raise UsageError(f"{path} holds no NVTX ranges and no CUDA work; trace with `-t cuda,nvtx`")
-    processes = [join_captures([capture], ours=False) for capture in captures]
-    return Recording(str(path), "nsys", processes, {"hosts": captures[0].host}, warnings)
 
 
 def _open_folder(run: Run) -> Recording:
@@ -119,7 +104,10 @@ def _by_program(
         def own(rows: Array, at: int = at) -> Array:
             return rows.compress(np.searchsorted(later_starts, rows["start"], "right") == at)
 
-        parts = [replace(each, ranges=own(each.ranges), gpu=own(each.gpu)) for each in captures]
+        parts = [
+            replace(each, ranges=own(each.ranges), gpu=own(each.gpu), waits=own(each.waits))
+            for each in captures
+        ]
         if parts := [each for each in parts if len(each.ranges) or len(each.gpu)]:
             yield log, parts
 
@@ -127,7 +115,7 @@ def _by_program(
 def _read_trace(run: Run, path: Path) -> Capture:
     for log in run.processes:
         if any(run.folder / str(event.get("path")) == path for event in log.all("report")):
-            return torch_trace.read_trace(path, *logs.address(log))
+            return torch_trace.read_trace(path, logs.address(log))
     raise UnreadableError("no process of this run says that it wrote it")
 
 

@@ -73,7 +73,7 @@ def one_attempt(recording: Recording, wanted: int | None = None) -> Recording:
 
 
 def _key(process: Process) -> Hashable:
-    return process.log.events_path if process.log else (process.host, process.pid)
+    return process.log.events_path if process.log else (process.host, process.pid, process.rank)
 
 
 def _members_in_folder(recording: Recording, run: Run) -> Iterator[Member]:

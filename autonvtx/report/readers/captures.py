@@ -10,8 +10,6 @@ import numpy as np
 from autonvtx.plan import OWN_DOMAIN, PHASES
 from autonvtx.report.intervals import NONE, innermost, lookup
 from autonvtx.report.model import (
-    COMMUNICATION,
-    COMPUTE,
     NO_GRAD_MARK,
     STEP,
     UNFINISHED,
@@ -22,19 +20,20 @@ from autonvtx.report.model import (
     Source,
     outermost_first,
 )
+from autonvtx.report.readers.torch_names import MODULE_CALL, PROFILER_STEP, phase_of
 from autonvtx.report.sources import InMemory
 from autonvtx.report.steps import without_epilogue
 from autonvtx.run_folder.layout import NO_STEP
 
 # The end of a range that was still open when the profiler stopped.
 OPEN = -1
+BACKWARD = Label("", "backward", "backward")
 
 _RANK = Label(OWN_DOMAIN, None, "rank", "int")
 _ROLE_PREFIX = "role "
 # `domain/category: name`, as written by sinks whose library takes only a message.
 _PREFIXED_NAME = re.compile(r"([^/:]+)(?:/(.+?))?: (.*)", re.DOTALL)
 _NUMBERED = re.compile(r"(step|unfinished step|rank) (-?\d{1,18})")
-_COLLECTIVE = re.compile(r"nccl|rccl|nvshmem|deep_ep", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,18 +45,21 @@ class Capture:
     labels: list[Label]  # as the profiler has them; shared by the report's processes
     ranges: Array
     gpu: Array
+    waits: Array
     rank: int | None = None  # what the profiler itself knows
-
-
-def kernel_kind(name: str) -> int:
-    return COMMUNICATION if _COLLECTIVE.search(name) else COMPUTE
 
 
 def join_captures(captures: list[Capture], ours: bool) -> Process:
     """One process from its captures. `ours`: autonvtx is known to have run in it."""
-    labels, ranges = _parse_labels(captures, ours)
-    gpu = np.concatenate([capture.gpu for capture in captures])
-    activity = Activity(labels, ranges, gpu[np.argsort(gpu["start"], kind="stable")])
+    is_foreign = not ours and not any(map(_has_our_ranges, captures))
+    labels, ranges = _parse_labels(captures, ours, is_foreign)
+    gpu, waits = (
+        rows[np.argsort(rows["start"], kind="stable")]
+        for rows in map(np.concatenate, zip(*((c.gpu, c.waits) for c in captures), strict=True))
+    )
+    if gpu["autograd"].any() and BACKWARD not in labels:
+        labels.append(BACKWARD)  # That phase has GPU work, even if it has no range.
+    activity = Activity(labels, ranges, gpu, waits=waits)
 
     ranks = ranges["payload"][activity.having(lambda label: label == _RANK)]
     roles = [label.name.removeprefix(_ROLE_PREFIX) for label in labels if _is_role(label)]
@@ -69,14 +71,22 @@ def join_captures(captures: list[Capture], ours: bool) -> Process:
         source = without_epilogue(source)
     first = captures[0]
     rank = int(ranks[-1]) if len(ranks) else first.rank
-    return Process(first.host, first.pid, source, rank, roles[-1] if roles else None)
+    role, first_step = roles[-1] if roles else None, 0 if is_foreign else 1  # torch counts from 0
+    return Process(first.host, first.pid, source, rank, role, first_step=first_step)
+
+
+def _has_our_ranges(capture: Capture) -> bool:
+    used = (capture.labels[index] for index in np.unique(capture.ranges["label"]).tolist())
+    return any(str(label).startswith(f"{OWN_DOMAIN}: ") for label in used)
 
 
 def _is_role(label: Label) -> bool:
     return label.domain == OWN_DOMAIN and label.name.startswith(_ROLE_PREFIX)
 
 
-def _parse_labels(captures: list[Capture], ours: bool) -> tuple[list[Label], Array]:
+def _parse_labels(
+    captures: list[Capture], ours: bool, is_foreign: bool
+) -> tuple[list[Label], Array]:
     """All the ranges, with domains, categories and numbers taken back out of their names."""
     known = {(UNFINISHED, UNFINISHED.payload, UNFINISHED.overlaps): 0}
     parts = []
@@ -88,6 +98,8 @@ def _parse_labels(captures: list[Capture], ours: bool) -> tuple[list[Label], Arr
         ids, numbers, numbered = (np.zeros(len(raw), kind) for kind in (int, np.int64, bool))
         for at, raw_label in enumerate(raw):
             label, number = _parse_label(raw_label, has_prefixes)
+            if is_foreign:
+                label, number = _as_torch_means_it(label)
             ids[at] = known.setdefault((label, label.payload, label.overlaps), len(known))
             numbers[at], numbered[at] = number or 0, number is not None
         ranges["label"] = ids[which]
@@ -106,6 +118,14 @@ def _parse_label(label: Label, has_prefixes: bool) -> tuple[Label, int | None]:
     name = numbered[1] if numbered else label.name
     label = next((own for own in (STEP, UNFINISHED, _RANK) if own.name == name), label)
     return label, int(numbered[2]) if numbered else None
+
+
+def _as_torch_means_it(label: Label) -> tuple[Label, int | None]:
+    if step := PROFILER_STEP.fullmatch(label.name):
+        return STEP, int(step[1])
+    # A model's layers are told apart by their class, as there can be thousands.
+    name = module[1] if (module := MODULE_CALL.fullmatch(label.name)) else label.name
+    return replace(label, category=label.category or phase_of(label.name), name=name), None
 
 
 def _with_steps(activity: Activity) -> Array:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +22,19 @@ from autonvtx.nsys.export import (
     PUSH_POP,
     START_END,
 )
-from autonvtx.report.intervals import positions_by_key
-from autonvtx.report.model import GPU_OPERATION, MEMORY, NO_LAUNCH, RANGE, Array, Label
-from autonvtx.report.readers.captures import OPEN, Capture, kernel_kind
+from autonvtx.report.intervals import NONE, positions_by_key
+from autonvtx.report.model import RANGE, WHOLE_GRAPH, Array, Label
+from autonvtx.report.readers.captures import OPEN, Capture
+from autonvtx.report.readers.cuda_calls import CALL, WORK, link
+from autonvtx.report.readers.torch_names import runs_in_autograd
 from autonvtx.run_folder.layout import NO_STEP
 
 _KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
 _GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
-_MEMORY_TABLES = ("CUPTI_ACTIVITY_KIND_MEMCPY", "CUPTI_ACTIVITY_KIND_MEMSET")
+_COPIES, _FILLS = "CUPTI_ACTIVITY_KIND_MEMCPY", "CUPTI_ACTIVITY_KIND_MEMSET"
 _CALLS = "CUPTI_ACTIVITY_KIND_RUNTIME"
+_COPY_KINDS = {1: "HtoD", 2: "DtoH", 8: "DtoD", 9: "HtoH", 10: "PtoP"}
+_MEMORY_KINDS = {0: "Pageable", 1: "Pinned", 4: "Managed"}
 
 # emit_nvtx numbers every call, which would make each a range of its own.
 _CALL_NUMBERS = re.compile(r", (?:(?:stashed )?seq|op_id) = -?\d+|, input_op_ids = \[.*\]")
@@ -52,14 +58,16 @@ class _Reader:
     def captures(self) -> list[Capture]:
         host = self._database.host
         ranges = _by_pid(self._ranges(), RANGE)
-        gpu = _by_pid(self._gpu_operations(), GPU_OPERATION)
-        pids = sorted({*ranges, *gpu})
+        # Correlation ids are unique only within a process.
+        calls, work = _by_pid(self._calls(), CALL), _by_pid(self._work(), WORK)
+        pids = sorted({*ranges, *work})
         rank = self._launched_rank() if len(pids) == 1 else None
-        no_ranges, no_gpu = np.empty(0, RANGE), np.empty(0, GPU_OPERATION)
-        return [
-            Capture(host, pid, self._labels, ranges.get(pid, no_ranges), gpu.get(pid, no_gpu), rank)
-            for pid in pids
-        ]
+        captures = []
+        for pid in pids:
+            own = ranges[pid]
+            gpu, waits = link(calls[pid], work[pid], self._autograd_threads(pid, own))
+            captures.append(Capture(host, pid, self._labels, own, gpu, waits, rank))
+        return captures
 
     def _launched_rank(self) -> int | None:
         """Known where a launcher started one nsys for each rank."""
@@ -111,38 +119,51 @@ class _Reader:
             times = (start + self._epoch, OPEN if end is None else end + self._epoch)
             yield process & ID_MASK, (*times, payload or 0, NO_STEP, thread & ID_MASK, ids[key])
 
-    def _gpu_operations(self) -> Iterator[tuple[int, tuple[int, ...]]]:
-        # Correlation ids are unique only within a process. Of nested calls the outermost is kept.
-        calls = {
-            (thread >> ID_BITS, correlation): (start + self._epoch, thread)
-            for thread, correlation, start in self._select(
-                "globalTid, correlationId, start", _CALLS, "WHERE globalTid ORDER BY start DESC"
-            )
+    def _calls(self) -> Iterator[tuple[int, tuple[object, ...]]]:
+        name_id = self._database.columns_or_null(_CALLS, "nameId")
+        columns = f"start, end, coalesce(correlationId, {NONE}), {name_id}, globalTid"
+        for start, end, key, name, thread in self._select(columns, _CALLS, "WHERE globalTid"):
+            times = (start + self._epoch, max(start, end) + self._epoch)
+            yield thread >> ID_BITS & ID_MASK, (*times, key, self._text(name), thread & ID_MASK)
+
+    def _work(self) -> Iterator[tuple[int, tuple[object, ...]]]:
+        tables: dict[str, tuple[tuple[str, ...], Callable[..., str]]] = {
+            _KERNELS: (("demangledName",), self._text),
+            _GRAPHS: (("graphId",), lambda _: WHOLE_GRAPH),
+            _COPIES: (("copyKind", "srcKind", "dstKind"), _copy_name),
+            _FILLS: (("memKind",), lambda kind: f"Memset ({_MEMORY_KINDS.get(kind, 'Device')})"),
         }
-        autograd_threads = {
-            thread
-            for thread, name in self._select("globalTid, nameId", "ThreadNames")
-            if "autograd" in self._strings.get(name, "")
-        }
-        kinds = {
-            name: kernel_kind(self._strings.get(name, ""))
-            for (name,) in self._select("DISTINCT demangledName", _KERNELS)
-        }
-        for table in (_KERNELS, _GRAPHS, *_MEMORY_TABLES):
-            name_column = "demangledName" if table == _KERNELS else "NULL"
-            columns = f"start, end, globalPid, correlationId, deviceId, {name_column}"
+        for table, (details, name_of) in tables.items():
+            columns = f"start, end, globalPid, coalesce(correlationId, {NONE}), deviceId, "
+            columns += self._database.columns_or_null(table, *details)
             rows = self._select(columns, table, "WHERE end >= start AND globalPid")
-            for start, end, global_pid, correlation, device, name in rows:
-                process = global_pid >> ID_BITS
-                launch, thread = calls.get((process, correlation), (NO_LAUNCH, 0))
-                kind = MEMORY if table in _MEMORY_TABLES else kinds.get(name, kernel_kind(""))
-                times = (start + self._epoch, end + self._epoch, launch)
-                origin = (thread & ID_MASK, device, kind, thread in autograd_threads)
-                yield process & ID_MASK, (*times, *origin)
+            for start, end, global_pid, key, device, *about in rows:
+                times = (start + self._epoch, end + self._epoch)
+                what = (name_of(*about), device, table in (_COPIES, _FILLS))
+                yield global_pid >> ID_BITS & ID_MASK, (*times, key, *what)
+
+    def _text(self, string_id: int | None) -> str:
+        return str(self._strings.get(string_id, ""))
+
+    def _autograd_threads(self, pid: int, ranges: Array) -> set[int]:
+        """By their names or, as older releases of torch give them none, by what they run."""
+        named = {
+            thread & ID_MASK
+            for thread, name in self._select("globalTid, nameId", "ThreadNames")
+            if "autograd" in self._text(name) and thread >> ID_BITS & ID_MASK == pid
+        }
+        nodes = [at for at, label in enumerate(self._labels) if runs_in_autograd(label.name)]
+        running = np.unique(ranges["thread"][np.isin(ranges["label"], nodes)]).tolist()
+        return named | set(running) - {pid}
 
 
-def _by_pid(rows: Iterator[tuple[int, tuple[int, ...]]], dtype: np.dtype[Any]) -> dict[int, Array]:
+@cache
+def _copy_name(kind: int, source: int, target: int) -> str:
+    ends = (_MEMORY_KINDS.get(each, "Device") for each in (source, target))
+    return f"Memcpy {_COPY_KINDS[kind]} ({' -> '.join(ends)})" if kind in _COPY_KINDS else "Memcpy"
+
+
+def _by_pid(rows: Iterator[tuple[int, tuple[Any, ...]]], dtype: np.dtype[Any]) -> dict[int, Array]:
     table = np.fromiter(rows, np.dtype([("pid", "i8"), ("row", dtype)]))
-    return {
-        pid: table["row"][positions] for pid, positions in positions_by_key(table["pid"]).items()
-    }
+    by_pid = {pid: table["row"][at] for pid, at in positions_by_key(table["pid"]).items()}
+    return defaultdict(lambda: np.empty(0, dtype), by_pid)

@@ -1,73 +1,205 @@
-"""torch.profiler's Chrome traces: one process's annotations and GPU work, not its operators."""
+"""torch.profiler's trace of one process, from CUDA or ROCm.
+
+Most of a trace is operators, their shapes, flows and library frames, which are dropped as they go
+by. An event that is kept takes five numbers.
+"""
 
 from __future__ import annotations
 
-import json
+import re
+import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from autonvtx.common.errors import UnreadableError
-from autonvtx.report.model import GPU_OPERATION, MEMORY, NO_LAUNCH, RANGE, Label
-from autonvtx.report.readers.captures import Capture, kernel_kind
+from autonvtx.plan import OWN_DOMAIN
+from autonvtx.report.intervals import NONE, innermost, positions_by_key
+from autonvtx.report.model import RANGE, Array, Frame, Label
+from autonvtx.report.readers import cuda_calls
+from autonvtx.report.readers.captures import BACKWARD, Capture
+from autonvtx.report.readers.torch_names import AUTOGRAD_NODE, MODULE, PROFILER_STEP, phase_of
+from autonvtx.report.readers.trace_file import TraceFile
 from autonvtx.run_folder.layout import NO_STEP
 
-_ANNOTATION = "user_annotation"
-_CALLS = ("cuda_runtime", "cuda_driver")
-_GPU_OPERATIONS = ("kernel", "gpu_memcpy", "gpu_memset")
-_WANTED = {_ANNOTATION, *_CALLS, *_GPU_OPERATIONS}
+ANNOTATION, OPERATOR, FRAME, CALL, KERNEL, COPY, MODULE_CALL, BACKWARD_PASS = range(8)
+_CATEGORIES = {
+    "user_annotation": ANNOTATION,
+    "python_function": FRAME,
+    # Those with a capital are torch 1's.
+    **dict.fromkeys(("cpu_op", "Operator"), OPERATOR),
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime"), CALL),
+    **dict.fromkeys(("kernel", "Kernel"), KERNEL),
+    **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset"), COPY),
+}
+# `place` is a thread or a device.
+_ROW = np.dtype([(column, "i8") for column in ("start", "end", "place", "correlation", "name")])
+_MOST_OPERATORS = 500_000  # With more, the report does without them.
+_SAME_PASS_NS = 100_000  # between two nodes of one backward pass
+_LATEST_NS = 2**62
+_FRAME = re.compile(r"(.+)\((\d{1,9})\): (.+)")
+_LIBRARIES = {"torch", "autonvtx", "wrapt", *sys.stdlib_module_names}
 
-Event = dict[str, Any]
 
-
-def read_trace(path: Path, host: str, pid: int) -> Capture:
+def read_trace(path: Path, address: tuple[str, int] | None = None) -> Capture:
+    """`address` is the host and pid of a process that autonvtx ran in. Raises UnreadableError."""
+    file = TraceFile(path)
+    categories = set(re.findall(rb'"cat"\s*:\s*"(\w+)"', file.head))
+    if categories and categories.isdisjoint(each.encode() for each in (*_CATEGORIES, "Trace")):
+        raise UnreadableError("it is some other tool's trace, not torch.profiler's")
+    trace = _Trace(int(file.fact(rb'"baseTimeNanoseconds"\s*:\s*(\d{1,19})') or 0))
     try:
-        text = path.read_bytes().decode(errors="replace")
-        # torch does not escape control characters in names.
-        trace = json.loads(text, strict=False, object_hook=_without_operators)
-        events = [event for event in trace["traceEvents"] if event and event.get("ph") == "X"]
-        return _capture(events, int(trace.get("baseTimeNanoseconds", 0)), host, pid)
-    except OSError as error:
-        raise UnreadableError(error.strerror) from None
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
-        raise UnreadableError("it is not a whole torch.profiler trace") from None
+        for event in file.events():
+            trace.add(event)
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+        raise UnreadableError("it has an event that is not as torch.profiler writes them") from None
+    host, pid = address or (file.fact(rb'"host_name"\s*:\s*"([^"]*)"') or "", trace.pid)
+    rank = file.fact(rb'"distributedInfo"\s*:\s*\{[^{}]*?"rank"\s*:\s*(\d{1,9})')
+    labels, ranges = trace.ranges(ours=address is not None)
+    return Capture(host, pid, labels, ranges, *trace.gpu_and_waits(), int(rank) if rank else None)
 
 
-def _without_operators(fields: Event) -> Event | None:
-    """They are most of a trace, so they are dropped while it is parsed."""
-    return None if "ph" in fields and fields.get("cat") not in _WANTED else fields
+class _Trace:
+    def __init__(self, epoch: int) -> None:
+        self.pid, self._epoch = 0, epoch
+        self._rows: dict[int, array[int]] = defaultdict(lambda: array("q"))
+        self._names: dict[str, int] = {}
+        self._autograd_threads: set[int] = set()
+        self._other_threads: set[int] = set()  # with operators outside autograd's nodes
+        self._outermost: dict[int, tuple[int, int]] = {}  # each thread's latest operator
+        self._open_pass: dict[int, int] = {}  # where in its rows a thread's backward pass ends
+        self._operators = self._last_operator = 0
+
+    def add(self, event: dict[str, Any]) -> None:
+        kind = _CATEGORIES.get(event.get("cat", ""))
+        if kind is None or event.get("ph") != "X":
+            if event.get("name") == "thread_name" and "autograd" in str(event.get("args")):
+                self._autograd_threads.add(_thread(event["tid"]))
+            return
+        name, details = str(event["name"]), event.get("args") or {}
+        if kind == FRAME and not _own_frame(name):
+            if not name.startswith(MODULE):
+                return
+            kind = MODULE_CALL
+        start = self._epoch + round(event["ts"] * 1000)
+        end = start + max(0, round(event["dur"] * 1000))
+        if not 0 <= start <= end < _LATEST_NS:
+            raise ValueError
+        if kind in (KERNEL, COPY):
+            place = int(details.get("device", 0)) % 2**32
+        else:
+            place = _thread(event["tid"])
+            if not self.pid and isinstance(event.get("pid"), int):
+                self.pid = event["pid"]
+        if kind == OPERATOR and _is_annotation(name):
+            kind = ANNOTATION
+        if kind != OPERATOR or self._keeps_operator(start, end, place, name):
+            self._keep(kind, start, end, place, int(details.get("correlation", NONE)), name)
+
+    def _keep(self, kind: int, start: int, end: int, place: int, link: int, name: str) -> None:
+        number = self._names.setdefault(name, len(self._names))
+        self._rows[kind].extend((start, end, place, link, number))
+
+    def _keeps_operator(self, start: int, end: int, thread: int, name: str) -> bool:
+        """Only the outermost ones are of use. Autograd's are joined into backward passes."""
+        first, last = self._outermost.get(thread, (0, 0))
+        if first <= start and end <= last:
+            return False
+        self._outermost[thread], self._last_operator = (start, end), max(self._last_operator, start)
+        passes, at = self._rows[BACKWARD_PASS], self._open_pass.pop(thread, None)
+        if name.startswith(AUTOGRAD_NODE):
+            if at is None or not 0 <= start - passes[at] <= _SAME_PASS_NS:
+                at = len(passes) + 1
+                self._keep(BACKWARD_PASS, start, end, thread, NONE, BACKWARD.name)
+            passes[at], self._open_pass[thread] = end, at
+        else:
+            self._other_threads.add(thread)
+        self._operators += 1
+        if self._operators > _MOST_OPERATORS:
+            self._rows.pop(OPERATOR, None)
+        return self._operators <= _MOST_OPERATORS
+
+    def _table(self, *kinds: int) -> Array:
+        return np.concatenate([np.frombuffer(self._rows[kind], _ROW) for kind in kinds])
+
+    def ranges(self, ours: bool) -> tuple[list[Label], Array]:
+        """Where autonvtx gave no ranges, modules and backward passes serve, or else operators."""
+        names, rows = list(self._names), self._table(ANNOTATION)
+        used = {number: names[number] for number in np.unique(rows["name"]).tolist()}
+        if not (ours or any(name.startswith(f"{OWN_DOMAIN}: ") for name in used.values())):
+            steps = [number for number, name in used.items() if PROFILER_STEP.fullmatch(name)]
+            stand_ins = [OPERATOR] if len(steps) == len(used) else []
+            others = self._table(MODULE_CALL, BACKWARD_PASS, *stand_ins)
+            rows = np.concatenate([self._without_stub(rows, np.isin(rows["name"], steps)), others])
+        ranges = np.zeros(len(rows), RANGE)
+        numbers, ranges["label"] = np.unique(rows["name"], return_inverse=True)
+        ranges["start"], ranges["end"], ranges["thread"] = rows["start"], rows["end"], rows["place"]
+        ranges["step"] = NO_STEP
+        return [Label("", None, names[number]) for number in numbers.tolist()], ranges
+
+    def _without_stub(self, rows: Array, is_step: Array) -> Array:
+        """A loop's last `profiler.step()` begins a step in which nothing more is trained."""
+        steps = np.flatnonzero(is_step)[np.argsort(rows["start"][is_step])]
+        if len(steps) < 2:
+            return rows
+        lengths = rows["end"][steps] - rows["start"][steps]
+        is_empty = rows["start"][steps[-2]] <= self._last_operator < rows["start"][steps[-1]]
+        is_stub = is_empty or 10 * lengths[-1] < lengths[:-1].min()
+        return np.delete(rows, steps[-1]) if is_stub else rows
+
+    def gpu_and_waits(self) -> tuple[Array, Array]:
+        names = np.array(list(self._names), object)
+
+        def converted(rows: Array, dtype: np.dtype[Any], place: str) -> Array:
+            table = np.zeros(len(rows), dtype)
+            for column in ("start", "end", "correlation"):
+                table[column] = rows[column]
+            table["name"], table[place] = names[rows["name"]], rows["place"]
+            return table
+
+        calls = converted(self._table(CALL), cuda_calls.CALL, "thread")
+        work = converted(self._table(KERNEL, COPY), cuda_calls.WORK, "device")
+        work["is_memory"][len(self._table(KERNEL)) :] = True
+        # The main thread can run backward too, but it also runs other operators.
+        only_backward = set(self._table(BACKWARD_PASS)["place"].tolist()) - self._other_threads
+        gpu, waits = cuda_calls.link(calls, work, self._autograd_threads | only_backward)
+        waits["operator"] = self._around(waits, OPERATOR, lambda n: n.removeprefix(AUTOGRAD_NODE))
+        waits["frame"] = self._around(waits, FRAME, _own_frame)
+        return gpu, waits
+
+    def _around(self, waits: Array, kind: int, meaning: Callable[[str], object]) -> Array:
+        """For each wait, the innermost event of this kind that was open on its thread."""
+        names, found, rows = list(self._names), np.full(len(waits), None), self._table(kind)
+        for thread, positions in positions_by_key(waits["thread"]).items():
+            own = rows[rows["place"] == thread]
+            own = own[np.lexsort((-own["end"], own["start"]))]
+            around = innermost(own["start"], own["end"], waits["start"][positions])
+            for position, row in zip(
+                positions[around != NONE], around[around != NONE], strict=True
+            ):
+                found[position] = meaning(names[own["name"][row]])
+        return found
 
 
-def _capture(events: list[Event], epoch: int, host: str, pid: int) -> Capture:
-    def times(event: Event) -> tuple[int, int]:
-        start = epoch + round(float(event["ts"]) * 1000)
-        return start, start + max(0, round(float(event["dur"]) * 1000))
+def _thread(tid: object) -> int:
+    return int(str(tid)) % 2**32
 
-    def thread(event: Event) -> int:
-        return int(event["tid"]) % 2**32
 
-    ids: dict[str, int] = {}
-    ranges = [
-        (*times(event), 0, NO_STEP, thread(event), ids.setdefault(str(event["name"]), len(ids)))
-        for event in events
-        if event["cat"] == _ANNOTATION
-    ]
-    calls = {
-        event["args"].get("correlation"): (times(event)[0], thread(event))
-        for event in events
-        if event["cat"] in _CALLS
-    }
-    gpu = [
-        (
-            *times(event),
-            *calls.get(event["args"].get("correlation"), (NO_LAUNCH, 0)),
-            event["args"].get("device", 0),
-            kernel_kind(event["name"]) if event["cat"] == "kernel" else MEMORY,
-            False,
-        )
-        for event in events
-        if event["cat"] in _GPU_OPERATIONS
-    ]
-    labels = [Label("", None, name) for name in ids]
-    return Capture(host, pid, labels, np.array(ranges, RANGE), np.array(gpu, GPU_OPERATION))
+@cache
+def _is_annotation(name: str) -> bool:
+    """torch 1 records annotations as operators."""
+    return "#" in name and bool(PROFILER_STEP.fullmatch(name) or phase_of(name))
+
+
+@cache
+def _own_frame(name: str) -> Frame | None:
+    """Of `train.py(12): main`, unless it is Python's or torch's. torch cuts off `sys.path`."""
+    if not (found := _FRAME.fullmatch(name)) or name.startswith("<"):
+        return None
+    package = found[1].rpartition("-packages/")[2].partition("/")[0].removesuffix(".py")
+    return None if package in _LIBRARIES else Frame(found[1], int(found[2]), found[3], None, True)
