@@ -34,6 +34,7 @@ test-pythons:
 	scripts/test-other-pythons
 
 bench: $(VENV)/.tests $(VENV)/.frameworks nsys
+	$(INSTALL) -r requirements/bench.txt
 	$(BIN)/python -m benchmarks
 	$(BIN)/python benchmarks/ray_call.py
 

@@ -67,7 +67,7 @@ def row(measure, runs, at=1, budget=None, periodic=0):
     ratios = [paired_ratio(run[at], run[0]) + periodic for run in runs]
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     detail = f"standard error {error:.4f}; {seconds_a_step(runs) * 1e3:.0f} ms a step"
-    detail += f"; {periodic:.4f} is the look for requests" if periodic else ""
+    detail += f"; {periodic:.4f} is periodic work" if periodic else ""
     return Row(measure, statistics.mean(ratios), budget, detail)
 
 
@@ -86,6 +86,9 @@ def rows(quick):
         yield row(measure, runs, budget=1.01, periodic=one_look / POLL_SECONDS)
         runs = timed(source, [], ["nothing", "autonvtx"], quick)
         yield row(f"Step while recording, counted by {source}", runs, budget=1.02)
+    runs = timed("the optimizer", ["--watch"], ["nothing", "autonvtx"], quick)
+    monitor = float(Path("other_threads").read_text())
+    yield row("Step under `--watch`", runs, budget=1.02, periodic=monitor)
     runs = timed("the optimizer", [], [], quick, program="time_sampled_steps.py", steps_a_round=10)
     yield row("Step with `--sample`, beside one that is only recorded", runs, budget=1.03)
     under_nsys = nsys_profile("report", PRESET)

@@ -16,6 +16,7 @@ from autonvtx.account.processes import Finding, Process
 from autonvtx.account.rules import rule_findings
 from autonvtx.account.sampled import sample_findings
 from autonvtx.account.stored import INTERRUPTED, Stored
+from autonvtx.account.watched import watch_findings
 from autonvtx.account.windows import setting_findings, window_findings
 from autonvtx.common.errors import UsageError
 from autonvtx.common.messages import say
@@ -122,7 +123,7 @@ def _capture_findings(
 ) -> Iterator[Finding]:
     requested = requests.read(str(run.folder)) if run.manifest else ()
     yield from window_findings(plan, requested, processes, stored, only_opened)
-    yield from sample_findings(processes, plan.settings.sample)
+    yield from sample_findings(processes, plan.settings)
     yield from about.unseen_ranges(processes)
     yield from about.unfetched_records(processes)
     yield from damage.damaged_files(plan.settings, processes, stored)
@@ -160,6 +161,7 @@ def _account(run: Run, plan: Plan, more: Sequence[Finding]) -> Account:
         *about.overview(plan, processes),
         *attempt_findings(attempts_among(processes)),
         *about.absentees(plan, processes),
+        *watch_findings(plan.settings, processes),
         *_capture_findings(run, plan, processes, stored),
         *about.at_most(of_reports, "faults in reports"),
         *setting_findings(plan, processes),

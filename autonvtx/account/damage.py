@@ -68,6 +68,8 @@ def _fault(settings: Settings, process: Process, stored: Stored) -> str | None:
 
 def _fault_of_whole_run(settings: Settings, process: Process, stored: Stored) -> str | None:
     progress, found = process.log.progress, stored.records(process)
+    if process.tool == "record" and process.log.has_ring:
+        return None  # It is meant to be overwritten.
     if process.tool == "record" and found and (found.numbers or found.is_all):
         steps, is_all, place = found.numbers, found.is_all, "the record"
         if any(note.get("kind") == "limit" for note in process.log.all("note")):

@@ -149,6 +149,8 @@ def _why_lost(process: Process, span: Span, stored: Stored) -> str:
         return "torch.profiler left no trace of them"
     if any(note.get("kind") == "limit" for note in process.log.all("note")):
         return "the recorder had reached its limit"
+    if process.log.has_ring and stored.records(process):
+        return "the history has overwritten them; raise AUTONVTX_RECORD_LIMIT_MB"
     return "the recorder's file is missing or damaged"
 
 

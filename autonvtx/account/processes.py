@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from autonvtx.account import wording
 from autonvtx.plan import Plan
@@ -84,15 +84,22 @@ def processes_of(run: Run, others: Sequence[owners.Owner]) -> list[Process]:
     return processes
 
 
-def who(processes: Sequence[Process]) -> str:
+class Placed(Protocol):
+    @property
+    def rank(self) -> int | None: ...
+    @property
+    def role(self) -> str | None: ...
+
+
+def who(processes: Sequence[Placed]) -> str:
     """Such as `ranks 0-3`, `controller, actor rank 0`, or `2 processes` where they have neither."""
-    by_role: dict[str, list[Process]] = defaultdict(list)
+    by_role: dict[str, list[Placed]] = defaultdict(list)
     for process in processes:
         by_role[process.role or ""].append(process)
     return wording.listed([_group(role, by_role[role]) for role in sorted(by_role)])
 
 
-def _group(role: str, processes: Sequence[Process]) -> str:
+def _group(role: str, processes: Sequence[Placed]) -> str:
     ranks = [process.rank for process in processes if process.rank is not None]
     if len(set(ranks)) == len(processes):
         return f"{role} {wording.ranks(ranks)}".lstrip()

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from autonvtx.account.processes import Finding, Process, who
+from autonvtx.plan import Settings
 from autonvtx.run_folder import owners, samples
 
 _PATIENCE_SECONDS = 20
 
 
-def sample_findings(processes: Sequence[Process], was_asked: bool) -> Iterator[Finding]:
+def sample_findings(processes: Sequence[Process], settings: Settings) -> Iterator[Finding]:
     tried = [p for p in processes if p.selected and p.log.latest("sampling") and not p.is_running]
     _await_keepers(tried)
     # A script that only starts the ranks is sampled too, before that is known.
@@ -33,12 +34,15 @@ def sample_findings(processes: Sequence[Process], was_asked: bool) -> Iterator[F
         length = f"{'up to ' if len(sampled) > 1 else ''}{longest_ns / 1e9:,.2f} s"
         yield Finding(f"sampled the stacks of {who(sampled)} for {length}")
     for failure, those in by_failure.items():
-        yield Finding(f"--sample failed on {who(those)}: {failure}", failure=True)
+        if settings.is_auto and not settings.sample:  # It takes stacks only where it can.
+            yield Finding(f"the captures have no stacks of {who(those)}: {failure}")
+        else:
+            yield Finding(f"--sample failed on {who(those)}: {failure}", failure=True)
     is_explained = any(
         process.is_running or any(note.get("kind") == "sample" for note in process.log.all("note"))
         for process in processes
     )
-    if was_asked and processes and not tried and not is_explained:
+    if settings.sample and processes and not tried and not is_explained:
         yield Finding("--sample took nothing: no selected process got as far as that", True)
 
 

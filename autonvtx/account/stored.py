@@ -41,7 +41,8 @@ class Stored:
         if path not in self._records:
             try:
                 # Without windows a file can have gigabytes, and no line depends on its middle.
-                self._records[path] = records.look_into(process.log, not self._has_windows)
+                has_windows = self._has_windows and process.log.latest("window")
+                self._records[path] = records.look_into(process.log, not has_windows)
             except OSError:
                 self._records[path] = None
         return self._records[path]

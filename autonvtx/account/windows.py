@@ -11,7 +11,7 @@ from autonvtx.account.attempts import attempts_among, attempts_holding
 from autonvtx.account.kept import WindowResult
 from autonvtx.account.processes import Finding, Process, at_most, who
 from autonvtx.account.stored import Stored
-from autonvtx.plan import Plan, Window
+from autonvtx.plan import BASELINE, Plan, Window
 from autonvtx.run_folder.attempts import Attempt, trainings_of
 from autonvtx.run_folder.layout import NO_STEP
 from autonvtx.run_folder.spans import Span, spans_of
@@ -38,19 +38,22 @@ def window_findings(
             for spec in span.windows:
                 opened[spec].append((process, span))
     asked = {str(window): window for window in (*plan.settings.windows, *requested)}
+    automatic = {str(BASELINE), *(e.get("window") for p in processes for e in p.log.all("auto"))}
     attempts, findings = attempts_among(processes), []
     for spec in {**asked, **opened}:
         if only_opened and not _had_steps(opened.get(spec, ())):
             continue
         if spec not in opened:
-            findings.append(_never_opened(asked[spec], processes))
+            text, failure = _never_opened(asked[spec], processes)
+            # Nobody chose those steps, so a job that ends before them has lost nothing.
+            findings.append(Finding(text, failure and spec not in automatic))
         elif len(attempts) == 1:
             findings.append(_outcome(spec, asked.get(spec), opened[spec], processes, stored))
         else:
             findings += _by_attempt(
                 spec, asked.get(spec), opened[spec], attempts, processes, stored
             )
-    if not (findings or only_opened):
+    if not (findings or only_opened or plan.settings.watch):
         findings.append(Finding("no window opened: `autonvtx capture` never asked for one", True))
     yield from at_most(findings, "windows")
     cut_off = [

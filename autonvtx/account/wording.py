@@ -19,6 +19,14 @@ def listed(items: Sequence[str], separator: str = ", ") -> str:
     return f"{separator.join(items[: _MOST_LISTED - 1])} and {len(items) - _MOST_LISTED + 1:,} more"
 
 
+def length(ns: float) -> str:
+    """Such as `3.2 ms`, `45 s` or `2.5 h`."""
+    seconds = max(ns, 0) / 1e9
+    units = (("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1), ("ms", 1e-3, 0))
+    unit, scale, _ = next(each for each in units if seconds >= each[2])
+    return f"{seconds / scale:,.{1 if seconds / scale < 10 else 0}f} {unit}"
+
+
 def span(first: int, last: int) -> str:
     return str(first) if first == last else f"{first}-{last}"
 

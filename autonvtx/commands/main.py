@@ -21,6 +21,7 @@ VERBS = {
     "env": "print shell exports with the effect of run",
     "doctor": "show the interpreter, hook, profiler and frameworks, and what to fix",
     "capture": "make a running job capture its next steps",
+    "status": "show what every rank of a job is doing now",
     "report": "explain a run",
     "diff": "compare two runs",
 }

@@ -7,6 +7,7 @@ import os
 
 from autonvtx.common.messages import say
 from autonvtx.config.resolve import SETTING_NAMES, resolve_plan, variable_for
+from autonvtx.nsys.environment import attached_profiler
 from autonvtx.plan import TOOLS, Plan
 
 
@@ -35,7 +36,7 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--steps",
         metavar="SPEC",
-        help="the steps to capture, counted from 1: 10-12, 5,50-51, 100-, +3-5 or manual",
+        help="the steps to capture, counted from 1: 10-12, 5,50-51, 100-, +3-5, auto or manual",
     )
     add("--ranks", metavar="SPEC", help="global ranks: 0, 0,4-7 or all (the default)")
     add("--roles", metavar="GLOBS", help="Ray and verl roles, such as actor,critic or controller")
@@ -49,6 +50,12 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     )
     switch("--shapes", "inside windows, a range for each operator with its input shapes")
     switch("--sample", "sample Python stacks, to find the lines behind each phase")
+    switch("--watch", "keep a bounded history of the whole job, and notice stalls")
+    add(
+        "--stall-after",
+        metavar="SECONDS",
+        help="how long without a step is a stall (default: by the job's pace)",
+    )
     add("--tool", metavar="NAME", help=f"where ranges go: {', '.join(TOOLS)} (default: auto)")
     add("--out", metavar="DIR", help="the run folder (default: a new one under autonvtx-runs/)")
     switch("--strict", "fail if something asked for did not happen")
@@ -58,9 +65,10 @@ def flags_from_arguments(arguments: argparse.Namespace) -> dict[str, object]:
     return {name: getattr(arguments, name, None) for name in SETTING_NAMES}
 
 
-def plan_from_arguments(arguments: argparse.Namespace) -> Plan:
+def plan_from_arguments(arguments: argparse.Namespace, starts_nsys: bool = False) -> Plan:
     for variable in map(variable_for, SETTING_NAMES):
         singular = variable.removesuffix("S")
         if singular in os.environ and variable not in os.environ:
             say(f"{singular} is set, but means nothing; did you mean {variable}?")
-    return resolve_plan(flags_from_arguments(arguments), os.environ)
+    under_profiler = starts_nsys or bool(attached_profiler())
+    return resolve_plan(flags_from_arguments(arguments), os.environ, under_profiler)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 
 from autonvtx.commands.options import add_setting_flags, plan_from_arguments
@@ -33,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError("no command to run; for example: autonvtx run -- python train.py")
     if is_disabled():
         process.become(command, process.inherited_environment(), process.SignalState.inherited())
-    plan = plan_from_arguments(arguments)
+    plan = plan_from_arguments(arguments, any(os.path.basename(w) == "nsys" for w in command))
     if arguments.nsys_args and plan.settings.tool != "nsys":
         raise UsageError("--nsys-args needs --tool nsys")
     try:

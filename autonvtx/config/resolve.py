@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from autonvtx.common import locations
@@ -17,9 +18,12 @@ from autonvtx.plan import Plan, Settings
 
 SETTING_NAMES = ("rules", *PARSERS)
 _LIBRARIES = ("wrapt", "nvtx", "packaging")
+_RING_MB = 64
 
 
-def resolve_plan(flags: Mapping[str, object], environ: Mapping[str, str]) -> Plan:
+def resolve_plan(
+    flags: Mapping[str, object], environ: Mapping[str, str], under_profiler: bool = False
+) -> Plan:
     """A flag beats its variable, which beats a `capture:` block. A flag of None is not given."""
     for name in flags:
         if name not in SETTING_NAMES:
@@ -38,12 +42,24 @@ def resolve_plan(flags: Mapping[str, object], environ: Mapping[str, str]) -> Pla
     packs = [pack for pack in builtin_packs().values() if builtin or pack in named]
     files = [*map(read_rule_file, packs), *user_files]
     return Plan(
-        Settings(windows=values.pop("steps", None), **values),
+        _settings(values, under_profiler),
         tuple(rule for file in files for rule in file.rules),
         tuple(source for file in files for source in file.step.sources),
         _libraries(),
         every=next((file.step.every for file in user_files if file.step.every), None),
     )
+
+
+def _settings(values: dict[str, Any], under_profiler: bool) -> Settings:
+    settings = Settings(windows=values.pop("steps", None), **values)
+    if settings.is_auto and values.get("watch") is False:
+        raise UsageError("--steps auto needs --watch, which is switched off")
+    if not values.get("watch", settings.is_auto or settings.stall_after):
+        return settings
+    is_recorded = settings.tool == "record" or (settings.tool == "auto" and not under_profiler)
+    if settings.windows is None and is_recorded and not (settings.sample or settings.modules):
+        settings = replace(settings, windows=())  # The history has all, and `capture` works too.
+    return replace(settings, watch=True, record_limit_mb=values.get("record_limit_mb", _RING_MB))
 
 
 def named_sources(flags: Mapping[str, object], environ: Mapping[str, str]) -> list[Source]:
@@ -68,7 +84,7 @@ def _given(
     name: str, flags: Mapping[str, object], environ: Mapping[str, str]
 ) -> tuple[str, object] | None:
     if flags.get(name) is not None:
-        return f"--{name}", flags[name]
+        return f"--{name.replace('_', '-')}", flags[name]
     # Job scripts pass on variables that are not set as empty ones.
     if environ.get(variable_for(name), "").strip():
         return variable_for(name), environ[variable_for(name)]

@@ -11,7 +11,7 @@ from autonvtx.common.errors import UsageError
 from autonvtx.common.spelling import did_you_mean
 from autonvtx.common.variables import TRUE_WORDS
 from autonvtx.config.nodes import quoted
-from autonvtx.plan import ALL_MODULE_LEVELS, TOOLS, Window
+from autonvtx.plan import ALL_MODULE_LEVELS, BASELINE, TOOLS, Window
 
 MAX_RANKS = 65_536
 FALSE_WORDS = ("0", "false", "no", "off")
@@ -25,13 +25,15 @@ def parse_steps(text: str) -> tuple[Window, ...]:
     if text.strip().lower() == "manual":
         return ()
     windows: list[Window] = []
-    for window in sorted(map(_window, _parts(text)), key=lambda w: (w.relative, w.first)):
+    parts = _parts(text)
+    fixed = [part for part in parts if part.lower() != "auto"]
+    for window in sorted(map(_window, fixed), key=lambda w: (w.relative, w.first)):
         if windows and _overlap(windows[-1], window):
             earlier = windows.pop()
             last = max(earlier.last, window.last) if earlier.last and window.last else None
             window = Window(earlier.first, last, window.relative)
         windows.append(window)
-    return tuple(windows)
+    return tuple(windows) if fixed == parts else (*windows, BASELINE)
 
 
 def _window(text: str) -> Window:
@@ -39,7 +41,7 @@ def _window(text: str) -> Window:
     if match is None:
         raise UsageError(
             f"{quoted(text)} is not a window of steps; {_as_range(text)}"
-            "the forms are 10, 10-12, 5,50-51, 100-, +3-5 and manual"
+            "the forms are 10, 10-12, 5,50-51, 100-, +3-5, auto and manual"
         )
     plus, first = match[1] or "", int(match[2])
     last = int(match[4]) if match[4] else None if match[3] else first
@@ -128,6 +130,13 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
+def parse_seconds(text: str) -> float:
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+)\s*s?", text.strip())
+    if not match or float(match[1]) == 0:
+        raise UsageError(f"{quoted(text)} is not a number of seconds above 0, such as 120")
+    return float(match[1])
+
+
 def parse_folder(text: str) -> str:
     if not text.strip() or "\0" in text:
         raise UsageError(f"{quoted(text)} is not a folder's name; give one, or leave it out")
@@ -146,6 +155,8 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "modules": parse_modules,
     "shapes": parse_switch,
     "sample": parse_switch,
+    "watch": parse_switch,
+    "stall_after": parse_seconds,
     "tool": one_of(TOOLS),
     "out": parse_folder,
     "strict": parse_switch,

@@ -18,8 +18,6 @@ from autonvtx.run_folder.layout import Progress
 from autonvtx.run_folder.reader import read_progress, read_run
 
 _WATCHING_SECONDS = 0.3
-# Time for progress to reach us and for the request to reach every rank, with room to spare.
-_NOTICE_SECONDS = 4 * requests.POLL_SECONDS
 
 
 class Request(NamedTuple):
@@ -58,7 +56,7 @@ def ask_for_steps(folder: Path, count: int, sample: bool = False) -> Request:
     now = [read_progress(path) for path in paths]
     seconds = time.monotonic() - began
     advance = max((b.finished - a.finished for a, b in zip(before, now, strict=True)), default=0)
-    notice = math.ceil(advance / seconds * (_NOTICE_SECONDS + seconds - _WATCHING_SECONDS))
+    notice = math.ceil(advance / seconds * (requests.NOTICE_SECONDS + seconds - _WATCHING_SECONDS))
     window = next_window(now, requests.read(str(folder)), count, notice)
     window = replace(window, sample=sample)
     try:

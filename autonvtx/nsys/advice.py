@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from autonvtx.nsys.command import captures_once
 from autonvtx.nsys.environment import CUDA_TRIGGER, NVTX_TRIGGER
 from autonvtx.nsys.options import OUR_RANGE, Options
 from autonvtx.plan import Plan, Settings
@@ -48,7 +49,7 @@ def _warnings(options: Options, settings: Settings) -> Iterator[str]:
     elif not options.hears_windows:
         yield f"{waiting}, so no window will open the capture; {USE_NVTX_TRIGGER}"
 
-    is_one = settings.windows is None or (len(settings.windows) == 1 and not settings.discrete)
+    is_one = settings.windows is None or captures_once(settings)
     most = options.most_captures
     if options.ends_job:
         which = "the window" if most == 1 else f"capture {most}"

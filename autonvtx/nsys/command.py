@@ -19,7 +19,7 @@ def has_cuda_driver() -> bool:
 
 
 def captures_once(settings: Settings) -> bool:
-    return len(settings.windows or ()) == 1 and not settings.discrete
+    return len(settings.windows or ()) == 1 and not (settings.discrete or settings.is_auto)
 
 
 def profile_command(

@@ -51,11 +51,15 @@ class Window:
     first: int
     last: int | None  # None: to the end of the job
     relative: bool = False  # counts the steps that this launch executes
-    sample: bool = False  # asked for with `capture --sample`
+    sample: bool = False  # asked for with `capture --sample`, or by `--steps auto`
 
     def __str__(self) -> str:
         end = "" if self.last == self.first else f"-{self.last or ''}"
         return f"{'+' if self.relative else ''}{self.first}{end}"
+
+
+# The window that `--steps auto` compares its later ones with. It also stands for that setting.
+BASELINE = Window(11, 20, relative=True, sample=True)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,12 @@ class Settings:
     strict: bool = False
     record_limit_mb: int = 1024  # for each process
     sample: bool = False
+    watch: bool = False
+    stall_after: float | None = None  # in seconds; None: by the job's own pace
+
+    @property
+    def is_auto(self) -> bool:
+        return BASELINE in (self.windows or ())
 
 
 @dataclass(frozen=True)

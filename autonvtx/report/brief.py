@@ -12,10 +12,11 @@ from autonvtx.report.findings import finding_lines, findings_of
 from autonvtx.report.model import Recording
 from autonvtx.report.readers import recorder
 from autonvtx.report.readers.attempts import one_attempt, with_attempts
-from autonvtx.report.readers.record_file import has_record
+from autonvtx.report.readers.record_file import has_record, record_count
 from autonvtx.report.summary import Group, Summary, summarise
 from autonvtx.report.wording import counted, duration, percent, table
 from autonvtx.run_folder.reader import read_run
+from autonvtx.run_folder.ring import is_overwritten
 
 # Nobody should wait for this table, so a big run is judged by its beginning.
 _RECORDS_IN_ALL, _RECORDS_EACH = 1_000_000, 5_000
@@ -29,7 +30,8 @@ def phase_table(folder: Path) -> list[str]:
         logs = recorder.recorded_logs(run)
         limit = max(_RECORDS_EACH, _RECORDS_IN_ALL // max(1, len(logs)))
         processes = list(recorder.read_processes(run, [], limit).values())
-        recording = one_attempt(with_attempts(Recording(str(folder), "recorder", processes), run))
+        whole = Recording(str(folder), "recorder", processes, run=run)
+        recording = one_attempt(with_attempts(whole, run))
         summary = summarise(recording)
     except UsageError:
         return []
@@ -41,7 +43,9 @@ def phase_table(folder: Path) -> list[str]:
     in_phases = sum(group.mean(HOST)[:-1].sum() for group in summary.groups)
     if in_phases <= sum(group.mean(HOST)[-1] for group in summary.groups):
         lines += _ranges(summary)
-    if any(has_record(log, limit) for log in logs):
+    if any(log.has_ring and (record_count(log) > limit or is_overwritten(log)) for log in logs):
+        lines.append("these figures cover the latest steps; the report has the job's whole life")
+    elif any(has_record(log, limit) for log in logs):
         lines.append(f"these figures cover each process's first {limit:,} ranges")
     else:  # A share of the beginning is no share of the run.
         lines += _top_finding(summary)
@@ -52,7 +56,8 @@ def phase_table(folder: Path) -> list[str]:
 
 def _top_finding(summary: Summary) -> list[str]:
     findings = findings_of(summary)
-    if not findings or findings[0].may_be_gpu_wait:
+    # The account tells of a stall itself.
+    if not findings or findings[0].may_be_gpu_wait or findings[0].kind == "stall":
         return []
     rest = f" of {len(findings)} in the report" if len(findings) > 1 else ""
     return [f"top finding{rest}:", *finding_lines(findings[0], "  ")]

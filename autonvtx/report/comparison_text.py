@@ -10,6 +10,7 @@ from itertools import takewhile
 from autonvtx.common.messages import printable
 from autonvtx.report import attempts, overview
 from autonvtx.report.comparison import Change, Comparison
+from autonvtx.report.history.text import life_in_brief
 from autonvtx.report.summary import Summary
 from autonvtx.report.wording import duration, table
 
@@ -35,7 +36,11 @@ def render(before: Summary, after: Summary, comparisons: list[Comparison]) -> st
 
 
 def _named(side: str, summary: Summary) -> list[str]:
-    return [f"{side} {attempts.title(summary.recording)}", *attempts.choices(summary.recording)]
+    return [
+        f"{side} {attempts.title(summary.recording)}",
+        *attempts.choices(summary.recording),
+        *(f"  {line}" for line in life_in_brief(summary)),
+    ]
 
 
 def _role(comparison: Comparison) -> Iterator[list[str]]:

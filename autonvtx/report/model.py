@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from autonvtx.plan import NO_GRAD_RANGE, OWN_DOMAIN, STEP_RANGE, UNFINISHED_STEP
 from autonvtx.run_folder.attempts import Attempt, Training
-from autonvtx.run_folder.reader import ProcessLog
+from autonvtx.run_folder.reader import ProcessLog, Run
 
 Array = NDArray[Any]
 
@@ -253,3 +253,4 @@ class Recording:
     attempts: list[Attempt] = field(default_factory=list)
     attempt: int = 1  # the one that `processes` are of
     files: tuple[Path, ...] = ()  # the profiler's, if there is no run folder
+    run: Run | None = field(default=None, compare=False, repr=False)  # if it is a run folder

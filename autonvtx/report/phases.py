@@ -7,16 +7,19 @@ from collections.abc import Iterable
 import numpy as np
 
 from autonvtx.plan import PHASES
+from autonvtx.plan.phases import ENCLOSING_PHASES, OTHER, PAUSES
 from autonvtx.report.intervals import NONE, covered, innermost, lookup, positions_by_key
 from autonvtx.report.model import NO_GRAD_MARK, Activity, Array
 
-OTHER = "other"
-
-# These keep whatever runs inside them, such as validation's forward. Among themselves the later
-# one wins: a rollout for validation is evaluation, and a save after validation is a checkpoint.
-ENCLOSING_PHASES = ("data", "rollout", "reward", "weight_sync", "evaluation", "checkpoint")
-# These interrupt any phase, and the later one the earlier.
-PAUSES = ("compile", "gc")
+__all__ = [
+    "ENCLOSING_PHASES",
+    "OTHER",
+    "PAUSES",
+    "PhaseMap",
+    "in_order",
+    "main_thread",
+    "thread_extents",
+]
 
 
 def in_order(names: Iterable[str]) -> list[str]:

@@ -28,6 +28,7 @@ from autonvtx.report.no_grad import NO_GRAD, NO_GRAD_BETWEEN
 from autonvtx.report.own_times import OwnByStep
 from autonvtx.report.phases import OTHER, in_order
 from autonvtx.report.progress import with_progress
+from autonvtx.report.readers.life_rows import Life, life_of
 from autonvtx.run_folder.layout import NO_STEP
 
 CONTROLLER = "controller"
@@ -79,6 +80,11 @@ class Group:
     def profile(self) -> Profile | None:
         """None unless `--sample` stored something."""
         return profile_of(self.processes, self.uses_cuda)
+
+    @cached_property
+    def life(self) -> Life | None:
+        """None unless `--watch` stored something."""
+        return life_of(self.processes)
 
     @cached_property
     def names(self) -> list[str]:

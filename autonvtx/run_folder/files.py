@@ -87,3 +87,10 @@ def append(path: str, data: bytes) -> None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     finally:
         os.close(descriptor)
+
+
+def replace(path: str, data: bytes) -> None:
+    """A reader finds the old content or the new, and never a part."""
+    with open(draft := f"{path}.draft", "wb") as file:
+        file.write(data)
+    os.replace(draft, path)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Only `--watch` needs the latest. Other runs say this, so that earlier releases open them.
+FORMAT_WITHOUT_WATCH = 1
 
 MANIFEST = "run.json"
 PROCESSES = "processes"
@@ -18,6 +20,11 @@ PROGRESS_SUFFIX = ".progress"
 RANGES_SUFFIX = ".ranges"
 SAMPLES_SUFFIX = ".samples"
 MILESTONES_SUFFIX = ".milestones"
+# Under `--watch`.
+PULSE_SUFFIX = ".pulse"
+LIFE_SUFFIX = ".life"
+STACKS_SUFFIX = ".stacks"
+SPIED_SUFFIX = ".spied"  # py-spy's view of the stacks of a process that does not answer
 
 # start_ns, end_ns, payload, step, thread, label. The label is written last and is never 0, so
 # unused and half-written records can be told from whole ones.

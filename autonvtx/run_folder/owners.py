@@ -87,6 +87,15 @@ def is_alive(pid: int, seen_ns: int) -> bool:
     return fields[0] != b"Z" and time.time_ns() - age * 1e9 < seen_ns + _CLOCK_SLACK_NS
 
 
+def is_stopped(pid: int) -> bool:
+    """By a signal or a debugger."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b") ")[2][:1] in (b"T", b"t")
+    except OSError:
+        return False
+
+
 def scheduler_job() -> str:
     for variable in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"):
         if job := os.environ.get(variable):

@@ -27,6 +27,11 @@ class ProcessLog:
     def ranges_path(self) -> Path:
         return self.events_path.with_suffix(layout.RANGES_SUFFIX)
 
+    @cached_property
+    def has_ring(self) -> bool:
+        """Whether its `.ranges` file is the history of `--watch`."""
+        return bool(self.latest("process").get("ring"))
+
     @property
     def samples_path(self) -> Path:
         return self.events_path.with_suffix(layout.SAMPLES_SUFFIX)

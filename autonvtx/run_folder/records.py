@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from autonvtx.plan import OWN_DOMAIN, STEP_RANGE
-from autonvtx.run_folder.layout import RANGE
+from autonvtx.run_folder.layout import PULSE_SUFFIX, RANGE
+from autonvtx.run_folder.pulse import read_pulse
 from autonvtx.run_folder.reader import ProcessLog
 
 _AT_ONCE = 100_000  # records; more than a file can have unused at its end
@@ -46,11 +47,17 @@ def look_into(log: ProcessLog, only_the_end: bool) -> Records:
                 _, end, number, *_ = RANGE.unpack_from(chunk, at * RANGE.size)
                 ends.append(end)
                 numbers.append(number)
+    if log.has_ring:
+        in_order = sorted(zip(ends, numbers, strict=True))
+        ends, numbers = (array("q", (step[at] for step in in_order)) for at in (0, 1))
     return Records(ends, numbers, is_damaged, first == 0)
 
 
 def last_end(log: ProcessLog) -> int:
     """When the last recorded range ended, on the monotonic clock. 0 if there is none."""
+    if log.has_ring:  # The pulse tells as much, and the file's end does not.
+        pulse, _ = read_pulse(log.events_path.with_suffix(PULSE_SUFFIX))
+        return pulse.beat_ns if pulse else 0
     try:
         with open(log.ranges_path, "rb") as file:
             count = log.ranges_path.stat().st_size // RANGE.size

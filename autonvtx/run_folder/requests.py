@@ -1,4 +1,4 @@
-"""The windows that `autonvtx capture` has asked a running job for, one a line."""
+"""What a running job has been asked for, one a line: windows, and under `--watch` its stacks."""
 
 from __future__ import annotations
 
@@ -11,6 +11,9 @@ from autonvtx.run_folder import layout
 # A process that begins a step has read the file within this time.
 POLL_SECONDS = 0.25
 POLL_NS = int(POLL_SECONDS * 1e9)
+# Time for a request to reach every rank, with room to spare.
+NOTICE_SECONDS = 4 * POLL_SECONDS
+STACKS = b"stacks\n"
 
 
 def path_in(folder: str) -> str:
@@ -27,12 +30,24 @@ def add(folder: str, window: Window) -> None:
         file.write(f"{window}{' sample' * window.sample}\n".encode())
 
 
-def read(folder: str) -> list[Window]:
+def ask_for_stacks(folder: str) -> None:
+    with open(path_in(folder), "ab") as file:
+        file.write(STACKS)
+
+
+def content_of(folder: str) -> bytes:
     try:
         with open(path_in(folder), "rb", buffering=0) as file:
-            content = file.read()
+            return file.read()
     except OSError:
-        return []
+        return b""
+
+
+def read(folder: str) -> list[Window]:
+    return windows_in(content_of(folder))
+
+
+def windows_in(content: bytes) -> list[Window]:
     if not content:  # As in most jobs, which then need not compile the pattern.
         return []
     lines = re.findall(rb"^(\+?)(\d{1,18})(?:-(\d{1,18}))?( sample)?\n", content, re.MULTILINE)

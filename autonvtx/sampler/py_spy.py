@@ -25,6 +25,11 @@ def arguments(pid: int, seconds: int) -> list[str]:
     return ["record", f"--pid={pid}", f"--rate={_RATE}", f"--duration={seconds}", *how.split()]
 
 
+def dump(pid: int) -> list[str]:
+    """The arguments for one look at every thread, as JSON."""
+    return ["dump", f"--pid={pid}", "--nonblocking", "--full-filenames", "--json"]
+
+
 def doubt_ns(log: bytes) -> int | None:
     """The length of the span in which its clock began. None until the log tells."""
     times = _times_in(log)
@@ -43,6 +48,10 @@ def result_of(printed: bytes, log: bytes, pid: int) -> Stretch | str:
     trace, times = _TRACE.search(printed), _times_in(log)
     if trace and times:
         return _stretch(trace[0], times[0] + time.monotonic_ns() - time.time_ns())
+    return why_failed(printed, log, pid)
+
+
+def why_failed(printed: bytes, log: bytes, pid: int) -> str:
     if re.search(rb"permission denied|not permitted", printed + log, re.IGNORECASE):
         return _why_refused(pid)
     error = re.search(rb"^Error: (.*)", log, re.MULTILINE)

@@ -33,7 +33,7 @@ class Keeper:
         command = locations.python_without_agent("autonvtx.sampler.keeper")
         os.close(os.open(switch, os.O_CREAT | os.O_EXCL, 0o644))
         try:
-            pid, *permitted = _detach([*command, py_spy, str(os.getpid()), switch, output]).split()
+            pid, *permitted = detach([*command, py_spy, str(os.getpid()), switch, output]).split()
             self.pid, self.started_ns = int(pid), time.time_ns()
             # Only if need be: Yama keeps one such setting, and MPI libraries depend on theirs.
             if not permitted:
@@ -73,7 +73,7 @@ def _wait(is_done: Callable[[], bool], seconds: float) -> None:
         time.sleep(0.003)
 
 
-def _detach(command: list[str]) -> bytes:
+def detach(command: list[str]) -> bytes:
     """Not through `subprocess` or `fork`: the job's patches and fork handlers must not run."""
     reading, writing = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
     streams = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in (0, 2)]

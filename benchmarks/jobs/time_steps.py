@@ -33,6 +33,7 @@ for (tool, *_), (switch, *_) in zip(names, turns, strict=True):
     if (seen := tools_in_a_step()) != {tool} - {"nothing"}:
         sys.exit(f"these figures are void: {seen} ran when {tool} should")
 
+began, others_began = time.perf_counter(), time.process_time() - time.thread_time()
 for _ in range(int(rounds)):
     for switch, looks, seconds in random.sample(turns, len(turns)):
         switch()
@@ -43,3 +44,6 @@ for _ in range(int(rounds)):
         step()
         seconds.append(time.perf_counter() - start)
 Path(file).write_text(json.dumps([seconds for *_, seconds in turns]))
+# The monitor of `--watch` runs beside both sides, so its share of the time is given apart.
+others = time.process_time() - time.thread_time() - others_began
+Path("other_threads").write_text(str(max(others, 0) / (time.perf_counter() - began)))

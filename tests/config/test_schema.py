@@ -63,7 +63,8 @@ SAMPLES = {
     **dict.fromkeys(("name", "category", "source", "out"), TEXT),
     **dict.fromkeys(("payload", "number", "finished"), PATH),
     **dict.fromkeys(("subclasses", "outermost", "enabled"), SWITCH),
-    **dict.fromkeys(("builtin", "discrete", "shapes", "sample", "strict"), SWITCH),
+    **dict.fromkeys(("builtin", "discrete", "shapes", "sample", "watch", "strict"), SWITCH),
+    "stall_after": ([90, 0.5, "30"], [0, [1]]),
 }
 
 

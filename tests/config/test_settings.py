@@ -79,7 +79,7 @@ def test_merged_windows_hold_each_step_asked_for_once(spans):
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_value_names_its_flag_and_cause(name, value, cause):
-    with pytest.raises(UsageError, match=f"^--{name}: .*{re.escape(cause)}"):
+    with pytest.raises(UsageError, match=f"^--{name.replace('_', '-')}: .*{re.escape(cause)}"):
         settings(**{name: value})
 
 

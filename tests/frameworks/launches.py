@@ -70,8 +70,8 @@ class Launch:
     def __init__(self, folders, *command, options=None, nsys=None, env=None):
         self.job = job = Job(folders.mktemp("launch"))
         env = {"DS_ACCELERATOR": "cpu", **_OTHER_RELEASES, **(env or {})}
-        if nsys:
-            options, env = ("--tool", "nsys", *options), {**on_path(nsys), **env}
+        if nsys:  # With `--watch`, so that every framework's results are compared under that too.
+            options, env = ("--tool", "nsys", "--watch", *options), {**on_path(nsys), **env}
         run = [*AUTONVTX, "run", "--strict", "--out", job.out, *options, "--"] if options else []
         try:
             self.stderr = job.execute(LOOPBACK, *run, *command, env=env).stderr

@@ -13,15 +13,15 @@ from autonvtx.common.messages import say
 from autonvtx.plan import Plan, transport
 from autonvtx.run_folder.claim import choose_folder, where_it_goes
 
-_SWITCHES = ("AUTONVTX_RULES", "AUTONVTX_STEPS")
+_VALUES, _SWITCHES = ("AUTONVTX_RULES", "AUTONVTX_STEPS"), ("AUTONVTX_SAMPLE", "AUTONVTX_WATCH")
 _owner: int | None = None  # A forked child inherits our exit handlers.
 
 
 def take_ownership() -> None:
     """If variables ask for a run and no process owns it yet, does the launcher's part here."""
     environ = os.environ
-    samples = environ.get("AUTONVTX_SAMPLE", "").strip().lower() in variables.TRUE_WORDS
-    if not (samples or any(environ.get(name) for name in (variables.PLAN, *_SWITCHES))):
+    is_on = any(environ.get(name, "").strip().lower() in variables.TRUE_WORDS for name in _SWITCHES)
+    if not (is_on or any(environ.get(name) for name in (variables.PLAN, *_VALUES))):
         return
     environ[variables.OWNED] = "1"  # Also after a failure, so that no child warns again.
     try:
@@ -29,8 +29,9 @@ def take_ownership() -> None:
             plan = transport.from_variables(environ)
         else:
             from autonvtx.config.resolve import resolve_plan
+            from autonvtx.nsys.environment import attached_profiler
 
-            plan = resolve_plan({}, environ)
+            plan = resolve_plan({}, environ, bool(attached_profiler()))
     except UsageError as error:
         say(f"{' '.join(str(error).splitlines())} (the job runs uninstrumented)")
         return

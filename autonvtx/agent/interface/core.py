@@ -63,6 +63,17 @@ class Core:
         self._session().identity.role = role
         self._session().selection.refresh()
 
+    def serves_calls(self, shares_folder: bool) -> None:
+        """For `--watch`: this is a worker, for which having no call to run is no stall."""
+        if watch := self._session().watch:
+            watch.serves, watch.sees_all = True, shares_folder
+
+    def gathers_files(self) -> None:
+        """For `--watch`: only this process has all workers' files, so it must notice a stall."""
+        if watch := self._session().watch:
+            watch.stalls.looks_after_others = True
+            watch.start()
+
     def before_exit(self, action: Callable[[], None]) -> None:
         """`action` runs at exit or `uninstall()`, while the last step and window are still open."""
         self._before_exit.append(action)

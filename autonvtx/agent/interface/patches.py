@@ -41,7 +41,11 @@ class Patches:
     def add_probe(self, cls: type, name: str, make_probe: Callable[[Prepare], Probe]) -> None:
         """Inside windows, runs a probe around the method. Each process makes it at first use."""
         found, swaps = Found(cls, name, getattr(cls, name), name), Swaps()
-        self._patcher.patch(found, Binding(None, "", name, make_probe=make_probe), "call", swaps)
+
+        def in_windows(prepare: Prepare) -> Probe | None:
+            return make_probe(prepare) if GATE.emitting else None
+
+        self._patcher.patch(found, Binding(None, "", name, make_probe=in_windows), "call", swaps)
         self._patcher.reach_other_holders([cls], swaps)
 
     def observe(self, cls: type, name: str, action: Callable[[Args], None]) -> None:

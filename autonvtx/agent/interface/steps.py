@@ -94,6 +94,8 @@ class Steps:
         session = self._session()
         session.captures.serve_calls(following)
         session.requests.paused, session.control.waits_for_peers = following, not following
+        if session.watch:
+            session.watch.is_led = following
 
 
 class Profilers:

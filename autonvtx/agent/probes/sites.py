@@ -42,7 +42,7 @@ class Maker(Protocol):
     def step_probes(self, site: Site) -> list[Probe]:
         """One for each step mark and observer. All of them read arguments."""
 
-    def range_probe(self, site: Site) -> Probe | None: ...
+    def range_probe(self, site: Site, emitting: bool) -> Probe | None: ...
     def error(self, error: Exception) -> None: ...
 
 
@@ -50,7 +50,7 @@ class Site:
     """The state of one wrapper. Its `probe` is one of three things:
 
     - None: the call goes straight on.
-    - The probe that emits its range, while the gate is open.
+    - The probe that emits its range, while the gate is open or a history is kept.
     - The site itself, whose `enter` takes the slow way. That is for a first call, for a function
       with step marks, for a call that something waits for, and while the gate has watchers.
     """
@@ -90,7 +90,8 @@ class Site:
     def forget(self) -> None:
         """Drops the probes, so that the next call makes them anew."""
         self.marks: list[Probe] | None = None
-        self.ranged: list[Probe | None] = []  # the range's probe, once it is made
+        # The range's probe, once it is made: for an open gate, and for the history alone.
+        self.ranged: dict[bool, Probe | None] = {}
         self.waiting: tuple[Callable[[], None], ...] = ()
         self.probe: Any = self if self.gate.maker else None
 
@@ -101,13 +102,14 @@ class Site:
 
     def choose_probe(self) -> None:
         gate = self.gate
-        emitting = None
-        while emitting is not gate.emitting:  # Another thread may flip the gate meanwhile.
-            emitting = gate.emitting
-            if self.marks != [] or gate.watchers or self.waiting or (emitting and not self.ranged):
+        state = None
+        while state != (gate.emitting, gate.keeps_history):  # Another thread may change either.
+            state = emitting, _ = gate.emitting, gate.keeps_history
+            lacks_probe = any(state) and emitting not in self.ranged
+            if self.marks != [] or gate.watchers or self.waiting or lacks_probe:
                 self.probe = self if gate.maker else None
             else:
-                self.probe = self.ranged[0] if emitting else None
+                self.probe = self.ranged.get(emitting) if any(state) else None
 
     def enter(self, args: Args, kwargs: Kwargs) -> list[tuple[Probe, Any]]:
         entered: list[tuple[Probe, Any]] = []
@@ -129,15 +131,15 @@ class Site:
             # Marks come first: one may open the window that this very call belongs in.
             for mark in marks:
                 entered.append((mark, mark.enter(args, kwargs)))
-            if gate.emitting:
-                if not (ranged := self.ranged):
-                    ranged = self.ranged = [maker.range_probe(self)]
-                if begun := probes.enter(ranged[0], args, kwargs):
+            if (emitting := gate.emitting) or gate.keeps_history:
+                if emitting not in (ranged := self.ranged):
+                    ranged[emitting] = maker.range_probe(self, emitting)
+                if begun := probes.enter(ranged[emitting], args, kwargs):
                     entered.append(begun)
         except RecursionError:
             pass  # The job's own call is about to meet the same limit.
         except Exception as error:
-            self.marks, self.ranged = self.marks or [], [None]
+            self.marks, self.ranged = self.marks or [], {False: None, True: None}
             maker.error(error)
         finally:
             gate.busy.discard(thread)
@@ -182,6 +184,7 @@ class Site:
 class Gate:
     def __init__(self) -> None:
         self.emitting = False  # whether it is open
+        self.keeps_history = False  # Then calls get ranges while it is closed too, but only there.
         self.maker: Maker | None = None  # None: autonvtx is off, and so is every site
         self.compiling: Callable[[], bool] = bool  # see `compiler_loaded`
         self.exempt: Callable[[CodeType], object] = id
@@ -205,6 +208,10 @@ class Gate:
             self._choose_probes()
             for listener in self.on_change:
                 listener(emitting)
+
+    def keep_history(self, keeps: bool) -> None:
+        self.keeps_history = keeps
+        self._choose_probes()
 
     def watch(self, watcher: Watcher) -> None:
         if watcher not in self.watchers:
@@ -233,6 +240,7 @@ class Gate:
     def reset(self, maker: Maker | None) -> None:
         """Closes the gate and drops all probes, as a session begins or autonvtx is uninstalled."""
         self.maker, self.emitting, self.watchers, self.on_change = maker, False, (), ()
+        self.keeps_history = False
         self.busy.clear()
         for site in self.sites():
             site.forget()

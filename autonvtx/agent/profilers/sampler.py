@@ -82,4 +82,6 @@ class Sampler:
             self._journal.event("sampling", False, **about, **self._code.news())
 
     def _fail(self, why: str) -> None:
-        self._journal.note("sample", f"--sample: {why}", failure=True)
+        settings = self._journal.plan.settings
+        is_asked = settings.sample or not settings.is_auto
+        self._journal.note("sample", f"--sample: {why}", failure=is_asked)

@@ -16,6 +16,7 @@ from autonvtx.agent.runtime.annotation import annotate
 from autonvtx.common import variables
 from autonvtx.common.messages import say
 from autonvtx.config.resolve import resolve_plan
+from autonvtx.nsys.environment import attached_profiler
 from autonvtx.plan import Plan, transport
 
 __all__ = ["annotate", "install", "uninstall"]
@@ -34,6 +35,8 @@ def install(
     modules: bool | int | None = None,
     shapes: bool | None = None,
     sample: bool | None = None,
+    watch: bool | None = None,
+    stall_after: float | None = None,
     tool: str | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Path | None:
@@ -49,7 +52,7 @@ def install(
     if boot.current and not _installed:
         say("install() is ignored: the command line or the environment has already set up this job")
         return Path(str(transport.from_variables(os.environ).settings.out))
-    plan = resolve_plan(flags, os.environ)
+    plan = resolve_plan(flags, os.environ, bool(attached_profiler()))
     uninstall()
     _installed = plan = ownership.publish(plan)
     os.environ[variables.OWNED] = "1"

@@ -12,7 +12,7 @@ from autonvtx.agent.probes.sites import Binding, Site
 from autonvtx.agent.session.range_costs import RangeCosts
 from autonvtx.agent.sinks.no_grad import marking_no_grad
 from autonvtx.agent.sinks.rule_ranges import range_probe
-from autonvtx.agent.sinks.sink import Sink, prepare_all
+from autonvtx.agent.sinks.sink import Prepare, Sink, prepare_all
 from autonvtx.agent.steps.counting import Counting
 from autonvtx.agent.steps.marks import mark_probe
 from autonvtx.plan import Plan
@@ -23,10 +23,16 @@ OVERLAPPING_SHAPES = ("coroutine", "returns coroutine", "async generator", "cont
 
 class ProbeMaker:
     def __init__(
-        self, plan: Plan, sinks: Sequence[Sink], counting: Counting, journal: Journal
+        self,
+        plan: Plan,
+        sinks: Sequence[Sink],
+        history: Sequence[Sink],
+        counting: Counting,
+        journal: Journal,
     ) -> None:
+        """`history` gets the ranges in and out of windows, and `sinks` only in them."""
         self._plan, self._counting, self._journal = plan, counting, journal
-        self._prepare = functools.partial(prepare_all, sinks)
+        self._sinks = {True: [*sinks, *history], False: history}
         self._selectors = plan.selectors()  # the rules' first, and then the marks'
         self._marks = [(source, mark) for source in plan.step_sources for mark in source.marks]
         self._costs = RangeCosts(journal)
@@ -42,11 +48,12 @@ class ProbeMaker:
                 made.append(self._mark_probe(site, index, binding))
         return [probe for probe in made if probe]
 
-    def range_probe(self, site: Site) -> Probe | None:
+    def range_probe(self, site: Site, emitting: bool) -> Probe | None:
         """Each call gets the range of the first rule that applies to it.
 
         The user's rules come before the packs', and later ones before earlier ones.
         """
+        prepare = functools.partial(prepare_all, self._sinks[emitting])
         rules = [(index, b) for index, b in site.selected() if index < len(self._plan.rules)]
         rules.sort(key=lambda rule: (not self._selectors[rule[0]].pack, rule[0]), reverse=True)
         choices: list[tuple[Condition | None, Probe | None]] = []
@@ -55,13 +62,13 @@ class ProbeMaker:
             if self._selectors[index].outermost and applies is None:
                 # Calls that the rules above take still count as this rule's outermost call.
                 choices = [(c, probes.holding(p, self._rule_nesting(index))) for c, p in choices]
-            choices.append((applies, self._rule_probe(site, index, binding)))
+            choices.append((applies, self._rule_probe(site, index, binding, prepare)))
             if applies is None:
                 break
         probe = probes.first_that_applies(choices)
         for binding in site.bindings:
             if binding.make_probe:
-                probe = probes.around(probe, binding.make_probe(self._prepare))
+                probe = probes.around(probe, binding.make_probe(prepare))
         return probe
 
     def error(self, error: Exception) -> None:
@@ -75,8 +82,10 @@ class ProbeMaker:
             probe = probes.outermost_only(probe, self._nesting(source.name))
         return probes.first_that_applies([(self._condition(site, index, binding), probe)])
 
-    def _rule_probe(self, site: Site, index: int, binding: Binding) -> Probe | None:
-        rule, prepare = self._plan.rules[index], self._prepare
+    def _rule_probe(
+        self, site: Site, index: int, binding: Binding, prepare: Prepare
+    ) -> Probe | None:
+        rule = self._plan.rules[index]
         if not rule.enabled:
             return None
         overlaps = site.shape in OVERLAPPING_SHAPES

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 import threading
+from typing import TYPE_CHECKING
 
-from autonvtx.agent.base import kernel
+from autonvtx.agent.base import kernel, libraries
 from autonvtx.agent.base.identity import Identity, RankFinder
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes.sites import Gate
@@ -33,6 +35,10 @@ from autonvtx.nsys.environment import attached_profiler
 from autonvtx.nsys.options import ours_takes_only_part
 from autonvtx.plan import USER_STEP_PRIORITY, Plan
 
+if TYPE_CHECKING:
+    from autonvtx.agent.sinks.recorder.history import History
+    from autonvtx.agent.watch.watch import Watch
+
 
 class Session:
     def __init__(
@@ -45,6 +51,8 @@ class Session:
         about = earlier_launches()
         if tool == "nsys" and ours_takes_only_part():
             about["nsys_takes_part"] = True
+        if settings.watch:
+            about["ring"] = True
         self.journal = journal = Journal(plan, tool=tool, forked=forked, profiler=attached, **about)
         self.identity = identity = Identity(settings, journal, rank_finders)
         self.sinks, profilers = make_tool(tool, identity, journal)
@@ -56,15 +64,17 @@ class Session:
         priority: float = parent.counter.priority if parent else _priority_of_users_rule(plan)
         self.counter: StepCounter = StepCounter(journal, priority)
         self.counting = Counting(plan, self.counter, gate, identity, journal)
-        gate.reset(ProbeMaker(plan, self.sinks, self.counting, journal))
+        self._history = [_history(journal)] if settings.watch else []
+        gate.reset(ProbeMaker(plan, self.sinks, self._history, self.counting, journal))
         self._gc_ranges = GcRanges(self.sinks, identity, journal)
-        if any(rule.selector.pack for rule in plan.rules):  # They go with the built-in ranges.
+        # They go with the built-in ranges.
+        if self.sinks and any(rule.selector.pack for rule in plan.rules):
             gate.on_change += (self._gc_ranges.gate_changes,)
 
         self.selection = Selection(identity, gate, drives_gate=not self.has_windows)
         followed = parent._follower.parent_for_child() if parent else None
         self._follower: ParentFollower = ParentFollower(
-            followed, gate, self.sinks, identity, journal
+            followed, gate, [*self.sinks, *self._history], identity, journal
         )
         self.schedule = Schedule(settings.windows or ())
         self.requests = Requests(self.schedule, journal)
@@ -79,7 +89,13 @@ class Session:
         self._cuda_use = CudaUse(journal)
         self._milestones = Milestones(journal)
         self.attempts = Attempts(self.counter, journal, self._milestones.attempt_begins)
+        self.watch: Watch | None = None
+        for history in self._history:
+            watching = libraries.load("autonvtx.agent.watch.watch")
+            self.watch = watching.Watch(history, self.requests, gate, identity, journal)
         self._listen()
+        if self.watch and not self._forked_in_training:
+            self.watch.await_work(forked)
         if attached and tool in ("nvtx", "nsys"):
             look = functools.partial(rivals.note_competition, gate, journal)
             self.counter.on_begin += (look,)
@@ -103,6 +119,10 @@ class Session:
             counter.on_begin += (self.sampling.step_begins,)
         counter.on_begin += (self._milestones.step_begins,)
         counter.on_begin += (self._step_ranges.step_begins,)
+        if watch := self.watch:
+            counter.on_begin += (watch.step_begins,)
+            counter.on_end = (watch.step_ends, *counter.on_end)
+            self._windows.on_change = watch.window_changes
         if self.sampling.may_need_anchors:
             counter.on_begin += (self.sampling.step_range_has_begun,)
         counter.on_begin += (self._progress.step_begins,)
@@ -125,22 +145,33 @@ class Session:
         self.counting.close()
         self.leave_windows()
         self.sampling.stop()
+        has_raised = hasattr(sys, "last_value") and self.control.is_final
+        if self.watch:
+            self.watch.close(in_order=not has_raised)
         if self.journal.is_open:
             self.identity.refresh()
             self._cuda_use.look()
             self._milestones.close()
-            self.journal.event("exit")
+            self.journal.event("exit", raised=has_raised)
 
     def abandon(self) -> None:
         """In a forked child: calls under way still hold parts of this, the parent's session."""
         self.counting.retire()
         self._gc_ranges.close()
         self.journal.close()
-        for sink in self.sinks:
+        if self.watch:
+            self.watch.abandon()
+        for sink in (*self.sinks, *self._history):
             sink.abandon()
 
     def _is_training(self) -> bool:
         return self._forked_in_training or bool(self.counter.step or self.counter.executed)
+
+
+def _history(journal: Journal) -> History:
+    from autonvtx.agent.sinks.recorder.history import History
+
+    return History(journal)
 
 
 def _priority_of_users_rule(plan: Plan) -> float:

@@ -69,5 +69,9 @@ def make_tool(name: str, identity: Identity, journal: Journal) -> tuple[list[Sin
     # Samples need the phases, and some tools leave no ranges in the run folder.
     goes_elsewhere = name in ("nvtx", "accelerator") or (name, settings.windows) == ("torch", None)
     backup = [_recorder] if backs_up or (settings.sample and goes_elsewhere) else []
-    parts = [make(identity, journal) for make in (*TOOLS[name], *backup)]
+    # Under `--watch` the history is the recorder.
+    wanted = (
+        each for each in (*TOOLS[name], *backup) if not (settings.watch and each is _recorder)
+    )
+    parts = [make(identity, journal) for make in wanted]
     return [sink for sink, _ in parts], [each for _, profilers in parts for each in profilers]

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from time import monotonic_ns
+
 from autonvtx.agent.base.identity import Identity
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes.sites import Gate
@@ -25,6 +28,8 @@ class Windows:
     ) -> None:
         self._schedule, self._captures, self._gate = schedule, captures, gate
         self._sampling, self._identity, self._journal = sampling, identity, journal
+        # Given whether a window is open now, and for how long the change has paused the job.
+        self.on_change: Callable[[bool, int], None] = lambda is_open, pause_ns: None
         self._is_open = False  # The schedule has a window open, and this process is selected.
         self._finished = 0  # how many steps have finished inside it
         self._last: int | None = None  # and the last of them
@@ -66,6 +71,7 @@ class Windows:
 
     def _apply(self, changes: list[Change], number: int) -> None:
         for change in changes:
+            began_ns = monotonic_ns()
             if change.state == "past":
                 self._log(change, step=number)
                 self._captures.skip(change.names)
@@ -82,6 +88,8 @@ class Windows:
                 self._log(change, step=self._last, finished=self._finished, calls=calls)
                 self._captures.window_closes(change.names)
                 self._sampling.stop()
+            # Also on a rank that is not selected, which may have to wait for those that are.
+            self.on_change(change.state == "opened", monotonic_ns() - began_ns)
 
     def _log(self, change: Change, **fields: object) -> None:
         self._journal.event("window", False, state=change.state, windows=change.names, **fields)

@@ -7,22 +7,35 @@ from time import monotonic_ns
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.steps.counter import Step
 from autonvtx.agent.windows.schedule import Schedule
+from autonvtx.plan import Window
 from autonvtx.run_folder import requests
 
 
 class Requests:
-    """Looks as a step begins, not from a thread: a thread would make the job's forks unsafe."""
+    """Looks as a step begins, so that the job needs no thread. Under `--watch` the monitor does."""
 
     def __init__(self, schedule: Schedule, journal: Journal) -> None:
         self._schedule, self._journal = schedule, journal
         self.paused = False  # while another process dictates the windows
+        self.stacks_asked = 0  # how often
+        self._has_monitor = journal.plan.settings.watch
+        self._content = b""
+        self._windows: list[Window] = []
         self._known = self._next_look = 0
 
+    def look(self) -> None:
+        if (content := requests.content_of(self._journal.folder)) != self._content:
+            self._content, self._windows = content, requests.windows_in(content)
+            self.stacks_asked = content.count(requests.STACKS)
+
     def step_begins(self, step: Step) -> None:
-        if (now := monotonic_ns()) < self._next_look or self.paused:
+        if self.paused:
             return
-        self._next_look = now + requests.POLL_NS
-        for window in requests.read(self._journal.folder)[self._known :]:
+        if (now := monotonic_ns()) >= self._next_look:
+            self._next_look = 2**63 if self._has_monitor else now + requests.POLL_NS
+            self.look()
+        while self._known < len(windows := self._windows):
+            window = windows[self._known]
             self._known += 1
             if step.ordinal > 1 and step.position(window) > window.first:
                 text = f"the request for steps {window} reached some processes late"

@@ -10,6 +10,7 @@ from autonvtx.report.findings.bottlenecks import slow_collectives, slow_data
 from autonvtx.report.findings.evidence import FEWEST_STEPS, Comparable, Finding, run_time
 from autonvtx.report.findings.layout import finding_lines
 from autonvtx.report.findings.ledger import Ledger
+from autonvtx.report.findings.long_slowdown import over_whole_life
 from autonvtx.report.findings.memory_growth import memory_growth
 from autonvtx.report.findings.on_gpu import gpu_bottlenecks
 from autonvtx.report.findings.overhead import overhead, take_out
@@ -18,6 +19,7 @@ from autonvtx.report.findings.pauses import pauses
 from autonvtx.report.findings.periodic import periodic
 from autonvtx.report.findings.slow_steps import slow_steps
 from autonvtx.report.findings.slowdown import slowdown
+from autonvtx.report.findings.stalls import stalls
 from autonvtx.report.findings.stragglers import stragglers, stragglers_in_bursts
 from autonvtx.report.findings.unlabelled import unlabelled
 from autonvtx.report.findings.where import may_wait_for_gpu
@@ -39,7 +41,7 @@ _IN_GPU_TIME = (
 
 
 def findings_of(summary: Summary) -> list[Finding]:
-    """Most time at stake first."""
+    """A stall that has not ended comes first, and then the most time at stake."""
     found: list[Finding] = []
     for group in summary.groups:
         ours = list(overhead(group))
@@ -47,7 +49,9 @@ def findings_of(summary: Summary) -> list[Finding]:
         found += (_with_share(each, group) for each in (*about_time, *ours))
     found = without_echoes(found)
     found += (each for group in summary.groups for each in memory_growth(group))
-    return sorted(found, key=lambda finding: -finding.total_ns)
+    found = sorted(over_whole_life(found, summary.groups[0]), key=lambda each: -each.total_ns)
+    going_on, over = stalls(summary)
+    return [*going_on, *found, *over]
 
 
 def _about_time(group: Group, leads: bool, ours: list[Finding]) -> Iterator[Finding]:

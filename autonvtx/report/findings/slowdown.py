@@ -37,7 +37,7 @@ def slowdown(ledger: Ledger) -> Iterator[Finding]:
     if count < FEWEST_BEFORE + FEWEST_SLOW:
         return
     time = np.add.reduce([table.mean(axis=0) for table in ledger.time.values()])
-    if not (stretch := _slow_stretch(time)):
+    if not (stretch := slow_stretch(time)):
         return
     first, end = stretch
     before = np.arange(max(first, FEWEST_BEFORE))
@@ -57,7 +57,7 @@ def slowdown(ledger: Ledger) -> Iterator[Finding]:
         part: (np.median(table[:, last], axis=1) - usual[part]).clip(0)
         for part, table in ledger.time.items()
     }
-    part, rows = _cause(growth)
+    part, rows = cause_of(growth)
     is_even = _is_even(part, rows, usual, growth)
     if is_even and (end < count or middle < (1 + LEAST_EVEN_GROWTH) * early):
         return
@@ -95,7 +95,7 @@ def slowdown(ledger: Ledger) -> Iterator[Finding]:
     )
 
 
-def _slow_stretch(time: Array) -> tuple[int, int] | None:
+def slow_stretch(time: Array) -> tuple[int, int] | None:
     """The first of the steps that are nearly all slower than the run's beginning, and their end."""
     beginning = float(np.median(time[: max(FEWEST_BEFORE, len(time) // _BLOCKS)]))
     levels = (beginning * (1 + times * LEAST_GROWTH) for times in (0.5, 1, 2))
@@ -133,7 +133,7 @@ def _trend(time: Array) -> tuple[Array, Array]:
     return np.repeat(levels, lengths), np.repeat(highest, lengths)
 
 
-def _cause(growth: dict[str, Array]) -> tuple[str, Array]:
+def cause_of(growth: dict[str, Array]) -> tuple[str, Array]:
     """The part and the rows whose growth is least likely to be a wait for another rank."""
     most = max(each.max() for each in growth.values())
     large = [part for part, each in growth.items() if each.max() >= 0.5 * most]

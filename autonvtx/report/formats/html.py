@@ -18,6 +18,7 @@ from autonvtx.report.formats.page.packing import packed_data, packed_library
 from autonvtx.report.formats.page.ranks import Ranks
 from autonvtx.report.formats.page.step_charts import step_charts
 from autonvtx.report.formats.page.timeline import timelines
+from autonvtx.report.history.text import history_sections
 from autonvtx.report.lines import Profile
 from autonvtx.report.model import Recording
 from autonvtx.report.summary import Group, Summary, summarise
@@ -56,6 +57,7 @@ def write(recording: Recording, out: TextIO) -> None:
         findings=findings,
         no_findings=why_none(summary),
         whole=whole_run(summary),
+        history=history_sections(summary),
         roles=roles,
         roles_left_out=len(summary.groups) - len(roles),
         library=packed_library(),

@@ -14,6 +14,7 @@ from autonvtx.report import attempts, gpu_tables, overview
 from autonvtx.report.breakdown import BETWEEN, CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
 from autonvtx.report.findings import findings_of
 from autonvtx.report.gpu import GPU_MEASURES
+from autonvtx.report.history.text import history_json
 from autonvtx.report.lines_text import lines_json
 from autonvtx.report.model import Array, Recording
 from autonvtx.report.no_grad import NO_GRAD, NO_GRAD_BETWEEN
@@ -43,6 +44,7 @@ def write(recording: Recording, out: TextIO) -> None:
         "settings": recording.settings,
         "attempts": attempts.to_json(recording),
         "whole_run": whole.to_json() if (whole := whole_run(summary)) else None,
+        "history": history_json(summary),
         "roles": [{**_role(group), "steps": place_of_steps} for group in summary.groups],
         "ranges": _ranges(summary),
         "lines": lines_json(summary),

@@ -12,6 +12,7 @@ from autonvtx.common.messages import printable
 from autonvtx.report import attempts, gpu_tables, overview
 from autonvtx.report.breakdown import CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
 from autonvtx.report.findings import Finding, finding_lines, findings_of, why_none
+from autonvtx.report.history.text import history_sections
 from autonvtx.report.lines_text import lines_table
 from autonvtx.report.model import Array, Recording
 from autonvtx.report.summary import Group, Summary, summarise
@@ -29,6 +30,7 @@ def write(recording: Recording, out: TextIO) -> None:
         [f"{recording.name} ({recording.source})", *attempts.listing(recording)],
         _findings(findings) or textwrap.wrap(why_none(summary), 100),
         whole.lines(100) if (whole := whole_run(summary)) else [],
+        *history_sections(summary),
         *(list(_group(group, findings)) for group in summary.groups[:_MOST_ROLES]),
         _more(len(summary.groups) - _MOST_ROLES, "more role"),
         *_ranges(summary),

@@ -68,7 +68,7 @@ def _open_folder(run: Run) -> Recording:
         raise UsageError("\n".join(warnings) or _why_empty(run, losses))
     warnings += (f"during the run: {text}" for text in losses)
     source, processes = " and ".join(sorted(sources)), [*recorded.values(), *processes]
-    return Recording(str(run.folder), source, processes, logs.settings_of(run), warnings)
+    return Recording(str(run.folder), source, processes, logs.settings_of(run), warnings, run=run)
 
 
 def _read_reports(

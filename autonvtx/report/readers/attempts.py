@@ -167,10 +167,13 @@ def _during(process: Process, start: int, end: int) -> Process:
 def _cut(start: int, end: int, activity: Activity) -> Activity:
     """What began in this span. A range around several attempts ends with the first."""
     ranges, gpu, host_only = activity.ranges, activity.gpu, activity.host_only_steps
-    if host_only:  # These are the process's last steps, and their numbers may repeat.
-        steps = ranges["start"][activity.having(lambda label: label == STEP)][-len(host_only) :]
-        lost = zip(reversed(host_only), steps[::-1].tolist(), strict=False)
-        host_only = tuple(number for number, began in lost if start <= began < end)[::-1]
+    if host_only:  # Of a number that repeats, these are the later uses.
+        steps, unplaced, kept = ranges[activity.having(lambda x: x == STEP)], [*host_only], []
+        for number, began in steps[["payload", "start"]][::-1].tolist():
+            if unplaced and unplaced[-1] == number:
+                kept += [number] * (start <= began < end)
+                unplaced.pop()
+        host_only = tuple(kept[::-1])
     ranges = ranges.compress((ranges["start"] >= start) & (ranges["start"] < end))
     ranges["end"] = ranges["end"].clip(max=end)
     launched = np.where(gpu["launch"] == NO_LAUNCH, gpu["start"], gpu["launch"])

@@ -7,7 +7,7 @@ import shlex
 from functools import partial
 from typing import Any, TypeVar
 
-from autonvtx.plan import Window
+from autonvtx.plan import BASELINE, Window
 from autonvtx.report.model import Process, Source
 from autonvtx.report.readers.samples import read_samples, span_of_samples
 from autonvtx.report.readers.set_up import without_set_up_steps
@@ -32,9 +32,10 @@ def address(log: ProcessLog) -> tuple[str, int]:
     return typed(started, "host", str) or "", typed(started, "pid", int) or 0
 
 
-def process_of(log: ProcessLog, source: Source) -> Process:
+def process_of(log: ProcessLog, source: Source, has_set_up: bool = True) -> Process:
+    """`has_set_up`: the source may still hold steps that turned out to be set-up."""
     identity = log.latest("identity")
-    set_up_steps = typed(log.latest("recount"), "step_ranges", int) or 0
+    set_up_steps = (typed(log.latest("recount"), "step_ranges", int) or 0) * has_set_up
     return Process(
         *address(log),
         without_set_up_steps(source, set_up_steps, bool(log.all("window"))),
@@ -83,7 +84,12 @@ def _windows(windows: Any) -> str:
     if windows is None:
         return "all"
     try:
-        return ",".join(str(Window(**window)) for window in windows) or "manual"
+        return (
+            ",".join(
+                "auto" if w == BASELINE else str(w) for w in (Window(**each) for each in windows)
+            )
+            or "manual"
+        )
     except TypeError:
         return _text(windows)
 

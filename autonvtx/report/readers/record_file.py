@@ -48,8 +48,9 @@ def has_record(log: ProcessLog, position: int) -> bool:
     return bool(record["label"].any())
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     position: int
+    length: int  # in records
     start: int  # of its earliest range
     end: int  # of its latest
 
@@ -90,25 +91,34 @@ class RecordFile(Source):
         return Activity(self._labels, records, window_starts=self._window_starts)
 
     @cached_property
-    def _index(self) -> list[_Block]:
+    def _index(self) -> list[Block]:
         blocks = []
-        for position in range(0, self._count, RECORDS_IN_BLOCK):
-            if len(records := self._records(_Block(position, EARLIEST, LATEST))):
+        for block in self._extents():
+            if len(records := self._records(block)):
                 start, end = int(records["start"].min()), int(records["end"].max())
-                blocks.append(_Block(position, start, end))
+                blocks.append(block._replace(start=start, end=end))
         return blocks
 
-    def _records(self, block: _Block) -> Array:
-        """The whole ones, less those that a running job has added since the index was made."""
-        path, count = self._log.ranges_path, min(RECORDS_IN_BLOCK, self._count - block.position)
+    def _extents(self) -> list[Block]:
+        return [
+            Block(position, min(RECORDS_IN_BLOCK, self._count - position), EARLIEST, LATEST)
+            for position in range(0, self._count, RECORDS_IN_BLOCK)
+        ]
+
+    def _stored(self, block: Block) -> Array:
+        path = self._log.ranges_path
         try:
             with open(path, "rb", buffering=0) as file:
                 file.seek(block.position * RANGE.itemsize)
-                content = file.read(count * RANGE.itemsize)
+                content = file.read(block.length * RANGE.itemsize)
         except OSError as error:
             self._warnings.append(f"cannot read {path}: {error.strerror}")
             content = b""
-        records = np.frombuffer(content, RANGE, len(content) // RANGE.itemsize)
+        return np.frombuffer(content, RANGE, len(content) // RANGE.itemsize)
+
+    def _records(self, block: Block) -> Array:
+        """The whole ones, less those that a running job has added since the index was made."""
+        records = self._stored(block)
         start, end, label = records["start"], records["end"], records["label"]
         index = self._ids.searchsorted(label)
         latest = min(LARGEST - 1, block.end - self._offset)

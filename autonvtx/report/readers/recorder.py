@@ -10,6 +10,7 @@ from autonvtx.report.model import Activity, Process, Source
 from autonvtx.report.progress import with_progress
 from autonvtx.report.readers.logs import LARGEST, address, process_of, typed
 from autonvtx.report.readers.record_file import RecordFile, record_count
+from autonvtx.report.readers.ring_file import RingFile
 from autonvtx.report.sources import Edited
 from autonvtx.report.steps import find_epilogue, without_epilogue
 from autonvtx.run_folder.layout import NO_STEP
@@ -20,11 +21,15 @@ _SAME_CLOCK_NS = 1_000_000_000
 
 
 def recorded_logs(run: Run) -> list[ProcessLog]:
-    return [log for log in run.processes if record_count(log) and log.latest("label")]
+    if logs := [log for log in run.processes if record_count(log) and log.latest("label")]:
+        return logs
+    # A watched job that hung before its first range has that to show.
+    has_stalled = any(log.latest("stall") for log in run.processes)
+    return [log for log in run.processes if has_stalled and log.latest("watching")]
 
 
 def read_processes(run: Run, warnings: list[str], limit: int | None = None) -> dict[Path, Process]:
-    """By the path of their events. With `limit`, only each process's first records are read."""
+    """By the path of their events. With `limit`, only so many records of each are read."""
     logs = recorded_logs(run)
     by_address = {address(log): log for log in logs}
     host_offsets = {address(log)[0]: clock_offset(log) for log in reversed(logs)}
@@ -33,7 +38,7 @@ def read_processes(run: Run, warnings: list[str], limit: int | None = None) -> d
         # One offset for a whole host keeps its processes exactly in line.
         shared, own = host_offsets[address(log)[0]], clock_offset(log)
         offset = shared if abs(shared - own) < _SAME_CLOCK_NS else own
-        return RecordFile(log, offset, limit, warnings)
+        return (RingFile if log.has_ring else RecordFile)(log, offset, limit, warnings)
 
     files = {log.events_path: file_of(log) for log in logs}
 
@@ -51,7 +56,7 @@ def read_processes(run: Run, warnings: list[str], limit: int | None = None) -> d
         return without_epilogue(source) if log.latest("exit") else source
 
     return {
-        log.events_path: process_of(log, source_of(log))
+        log.events_path: process_of(log, source_of(log), has_set_up=not log.has_ring)
         for log in with_progress(logs, "reading", "processes")
     }
 

@@ -45,6 +45,8 @@ class DriverConnection(Connection):
         core.assign_role(CONTROLLER)
         core.journal.flush()
         self._driver = Driver(core.journal, self.store, spool)
+        if spool:
+            core.gathers_files()
 
     def close(self) -> None:
         super().close()
@@ -55,6 +57,7 @@ class WorkerConnection(Connection):
     def __init__(self, core: Core, worker: Any, rules: Rules) -> None:
         super().__init__(core, worker, environment.SPOOLING in os.environ)
         self._rules = rules
+        core.serves_calls(shares_folder=not self._is_spooling)
         self.follower = Follower(core, self.store, self.leader, self._window_closed)
         # By the id of Ray's own record, which the entry keeps alive.
         self._records: dict[int, tuple[Any, Any]] = {}

@@ -70,6 +70,11 @@ class Driver:
         try:
             while not self._stopped.wait(_LOOK_SECONDS):
                 waited += _LOOK_SECONDS
+                if self._journal.plan.settings.watch and not self._journal.broken:
+                    watches = {
+                        node: self._fetcher.watch(node) for node in self._store.under(keys.NODE)
+                    }
+                    run_exchanges(watches, _LOOK_SECONDS, self._stopped)
                 due = set(self._store.under(keys.NEWS))
                 for node in due:
                     self._store.remove(keys.NEWS + node)
@@ -120,12 +125,11 @@ class Driver:
 
     def _note_holds(self, holds: Mapping[str, Any]) -> None:
         """A hold that is still in the store is a worker that never closed its window."""
-        # Ray ends idle task workers as it likes, and without windows there is no capture to cut.
-        if self._journal.plan.settings.windows is not None:
-            for hold in (hold for hold in holds.values() if hold["actor"]):
-                who = in_words(hold["role"], hold["rank"])
-                text = f"{who} was killed or stuck inside a window, so its capture is cut short"
-                self._journal.note("cut short", text, failure=True)
+        # Ray ends idle task workers as it likes, and outside windows there is no capture to cut.
+        for hold in (hold for hold in holds.values() if hold["actor"] and hold["in_window"]):
+            who = in_words(hold["role"], hold["rank"])
+            text = f"{who} was killed or stuck inside a window, so its capture is cut short"
+            self._journal.note("cut short", text, failure=True)
 
     def _note_actors(self, actors: list[Actor]) -> None:
         logs = read_run(Path(self._journal.folder)).processes

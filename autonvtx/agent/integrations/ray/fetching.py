@@ -18,13 +18,16 @@ from autonvtx.nsys import importer
 from autonvtx.nsys import log as nsys_log
 from autonvtx.nsys.program import find_nsys
 from autonvtx.nsys.reports import Collector, Contents, captures_of
-from autonvtx.run_folder import layout, samples
+from autonvtx.run_folder import layout, requests, samples
 from autonvtx.run_folder.reader import ProcessLog, read_process
 
 _BATCH_BYTES = 16 * 2**20
 _SETTLED_SECONDS = 2.0  # A younger report may still be growing.
 _QUIET_SECONDS = 10.0
 _EXPORT_SECONDS = 1800.0
+_LIVE = (layout.PULSE_SUFFIX, layout.PROGRESS_SUFFIX, layout.STACKS_SUFFIX)
+_GROWING = (layout.EVENTS_SUFFIX, layout.LIFE_SUFFIX, layout.MILESTONES_SUFFIX)
+_RING_RATE = 2**20  # bytes a second from each node, on average
 
 Listing = Mapping[str, tuple[int, float]]  # by file name: its size, and its age in seconds
 
@@ -36,7 +39,9 @@ class Fetcher:
         self._spool, self._journal = spool, journal
         self._home = Path(journal.folder)
         self._collectors: dict[str, Collector] = {}  # by the name of each nsys's output
-        self._sizes: dict[str, int] = {}  # of the reports that are here
+        self._sizes: dict[str, int] = {}  # of the files that are here
+        self._passed_on: dict[str, int] = {}  # by node: how many bytes of the requests
+        self._next_rings: dict[str, float] = {}
         self._said_waiting = False
         self.owing: set[str] = set()  # nodes whose nsys has yet to write a report
 
@@ -82,6 +87,31 @@ class Fetcher:
             printed = yield "read", self._spool, [(name, 0, _BATCH_BYTES)] * (name in listing)
             cause = nsys_log.last_words(os.fsdecode(b"".join(printed)))
             self._journal.note("nsys", f"a report of {describe(log)} is missing: {cause}", True)
+
+    def watch(self, node: str) -> Exchange:
+        """Under `--watch`: passes requests on, and brings home what `status` reads."""
+        asked = requests.content_of(str(self._home))
+        if news := asked[self._passed_on.get(node, 0) :]:
+            yield "append", requests.path_in(self._spool), news
+            self._passed_on[node] = len(asked)
+        listing: Listing = yield "look", self._spool
+        wanted = [
+            name
+            for name in listing
+            if _is_in(layout.PROCESSES, name)
+            and (
+                name.endswith(_LIVE) or (name.endswith(_GROWING) and self._has_grown(name, listing))
+            )
+        ]
+        rings = [name for name in listing if name.endswith(layout.RANGES_SUFFIX)]
+        if (now := time.monotonic()) >= self._next_rings.get(node, 0):
+            wanted += rings
+            self._next_rings[node] = now + sum(listing[name][0] for name in rings) / _RING_RATE
+        yield from self._copy(node, {name: self._home / name for name in wanted}, listing)
+
+    def _has_grown(self, name: str, listing: Listing) -> bool:
+        size, self._sizes[name] = self._sizes.get(name), listing[name][0]
+        return size != listing[name][0]
 
     def _name(self, log: ProcessLog, reports: dict[str, Path]) -> bool:
         """Gives the reports of this worker's nsys their names. Returns whether all are there."""

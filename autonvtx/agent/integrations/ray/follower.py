@@ -234,7 +234,8 @@ class Follower:
         elif self._hold and state and state != self._hold_state:
             self._hold_state = state
             about = {"role": self._core.role, "rank": self._core.rank, "actor": self.actor}
-            self._store.put(self._hold, {"state": state, "pid": os.getpid(), **about})
+            where = {"pid": os.getpid(), "in_window": bool(self._last and self._last.windows)}
+            self._store.put(self._hold, {"state": state, **where, **about})
 
 
 def _continues(last: StepContext, context: StepContext) -> bool:

@@ -15,12 +15,14 @@ from autonvtx.agent.interface import Core, Step
 class Leader:
     """Offers each step as `outgoing`, for `hooks` to attach to calls, and stores the step's end.
 
-    Outside windows it does neither. Every process has one, as any of them may call workers.
+    Outside windows it does neither, except under `--watch`. Every process has one, as any of them
+    may call workers.
     """
 
     def __init__(self, core: Core, store: Store, on_close: Callable[[], None]) -> None:
         self._core, self._store, self._on_close = core, store, on_close
         self._has_windows = core.plan.settings.windows is not None
+        self._leads_always = not self._has_windows or core.plan.settings.watch
         self._name = os.urandom(6).hex()
         self.outgoing: str | None = None  # the context for calls made now
         self.has_steps = False  # whether this process counts steps itself
@@ -60,7 +62,7 @@ class Leader:
             self._step_has_ended()
         self._serial += 1
         self._context = self.outgoing = None
-        if source and (windows or not self._has_windows) and not self._has_failed:
+        if source and (windows or self._leads_always) and not self._has_failed:
             where = self._store.job, self._name, self._serial
             self._context = StepContext(*where, *step, source.name, source.priority, windows)
             self.outgoing = self._context.to_text()
@@ -95,7 +97,7 @@ class Leader:
             self._give_up(error)
 
     def _step_has_ended(self, *step: object) -> None:
-        if not self._has_windows:
+        if not (self._window_closed or (self._context and self._context.windows)):
             self._called = False
         elif self._window_closed:
             called, self._called, self._window_closed = self._called, False, False

@@ -15,7 +15,7 @@ LOG, DONE, FINISH = ".nsys-log", ".nsys-done", "finish"
 
 
 def run(name: str, *args: Any) -> Any:
-    tasks: Any = (probe, finish, stop_samplers, look, read, remove)
+    tasks: Any = (probe, finish, stop_samplers, look, read, append, remove)
     return next(each for each in tasks if each.__name__ == name)(*args)
 
 
@@ -68,6 +68,11 @@ def read(folder: str, parts: list[tuple[str, int, int]]) -> list[bytes]:
             file.seek(offset)
             contents.append(file.read(size))
     return contents
+
+
+def append(path: str, content: bytes) -> None:
+    with open(path, "ab") as file:
+        file.write(content)
 
 
 def remove(folder: str) -> None:

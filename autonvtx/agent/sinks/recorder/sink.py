@@ -51,11 +51,10 @@ class Recorder(Sink):
 
     def prepare(self, label: Label) -> BeginEnd:
         known = self._prepared.get(label)
-        return known or self._prepared.setdefault(label, self._new_label(label))
+        return known or self._prepared.setdefault(label, self._calls(label, self._register(label)))
 
-    def _new_label(self, label: Label) -> BeginEnd:
-        label_id, cursor, pack = self._register(label), self._cursor, RECORDS[label.payload].pack
-        is_gc = label.category == "gc"
+    def _calls(self, label: Label, label_id: int) -> BeginEnd:
+        cursor, pack, is_gc = self._cursor, RECORDS[label.payload].pack, label.category == "gc"
 
         def end(start: int, *payload: float) -> None:
             now, step = monotonic_ns(), self._step_at(start)

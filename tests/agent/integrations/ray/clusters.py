@@ -9,8 +9,9 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from autonvtx.run_folder.reader import read_run
-from tests.support.jobs import AUTONVTX, PYTHON, Job, recorded_ranges
+from tests.support.jobs import AUTONVTX, PYTHON, Job, recorded_ranges, steps_in
 from tests.support.needs import LOOPBACK
+from tests.support.watching import line_of
 
 JOBS = Path(__file__).with_name("jobs")
 
@@ -103,3 +104,20 @@ class Cluster:
         line = self._host.stdout.readline()
         assert line, (self._job.folder / "host.log").read_text()
         return json.loads(line)
+
+
+def assert_names_the_hanging_worker(run):
+    """For jobs/hanging.py."""
+    assert run.result["results"] == [[step, step] for step in range(1, 6)]
+    status, line = run.result["status"], line_of(JOBS / "hanging.py", "# never returns")
+    assert (status["state"], status["suspects"]) == ("stalled", [1])
+    assert status["stall"]["where"].endswith(line)
+    zero, one = (each for each in status["processes"] if each["role"] == "Worker")
+    assert (zero["state"], zero["range"]) == ("running", None)
+    assert (one["state"], one["range"], one["step"]) == ("stalled", "Worker.work", 3)
+    assert one["threads"][0]["frames"][0]["function"] == "work"
+    said = run.stdout + run.stderr
+    assert said.count("at step 3; others wait for it") == 1
+    assert "suspect: Worker rank 1 in step 3, in Worker.work at " in said
+    assert "a stall at step 3 is over" in run.account
+    assert steps_in(run.of("Worker", 1)) == [1, 2, 3, 4, 5]

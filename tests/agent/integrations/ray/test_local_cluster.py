@@ -10,6 +10,7 @@ import pytest
 from tests.agent.integrations.ray.clusters import (
     JOBS,
     Outcome,
+    assert_names_the_hanging_worker,
     python_without_autonvtx,
     run_locally,
 )
@@ -166,3 +167,10 @@ def test_a_capture_on_request_reaches_the_workers_with_no_pack(job):
     run = Outcome(job.out, process.returncode, "", output).checked()
     first, second = steps_in(run.of("controller"))
     assert calls_by_step(run.ranges) == {("Learner.learn", first): 1, ("Learner.learn", second): 1}
+
+
+def test_a_worker_that_hangs_is_named(job):
+    options = ("--rules", JOBS / "step.yaml", "--stall-after", "5", "--strict")
+    environment = {**FEW_WORKERS, "RUN": job.out}
+    run = run_locally(job, *options, command=[PYTHON, JOBS / "hanging.py"], env=environment)
+    assert_names_the_hanging_worker(run)

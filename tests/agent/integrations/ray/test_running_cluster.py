@@ -7,7 +7,7 @@ import pytest
 
 from autonvtx.report.readers import open_recording
 from autonvtx.report.summary import summarise
-from tests.agent.integrations.ray.clusters import JOBS, Cluster
+from tests.agent.integrations.ray.clusters import JOBS, Cluster, assert_names_the_hanging_worker
 from tests.support.jobs import PYTHON, names_in, recorded_ranges, steps_in
 from tests.support.needs import need_modules
 
@@ -187,3 +187,10 @@ def test_a_workers_samples_come_home(cluster, steps):
     slowest = {group.role: group.profile.lines()[0].frame.function for group in groups}
     assert slowest == {"controller": "train_step", "Napper": "Napper.nap"}
     assert not list(cluster.spools.iterdir())
+
+
+def test_a_worker_that_hangs_is_named_with_no_shared_folder(cluster):
+    options = "--stall-after 12 --steps 2 --strict"
+    run = run_job(cluster, "hanging", options, "hanging.py", "runner")
+    assert_names_the_hanging_worker(run)
+    assert "window 2 captured step 2" in run.account

@@ -1,0 +1,138 @@
+"""The recorder under `--watch`: it writes to a ring, and also tells which ranges are open."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import Any
+
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.sinks.recorder.ring import Ring
+from autonvtx.agent.sinks.recorder.sink import Recorder
+from autonvtx.agent.sinks.sink import BeginEnd, Label
+from autonvtx.plan.phases import OTHER, phase_inside
+from autonvtx.run_folder import layout, pulse
+
+
+class PhaseClock:
+    """Adds up one thread's time by phase, for the rows that outlast the ring."""
+
+    def __init__(self) -> None:
+        self.thread = 0
+        self.totals: dict[str, int] = defaultdict(int)
+        self.since = self.active_ns = monotonic_ns()
+        self._phase = OTHER
+        self._open: list[str] = []
+
+    def charge(self, now: int) -> None:
+        self.totals[self._phase] += now - self.since
+        self.since = now
+
+    def enter(self, category: str, now: int) -> None:
+        self.charge(now)
+        self._open.append(category)
+        self._phase = phase_inside(self._open) if self._open[1:] else category
+
+    def leave(self, category: str, now: int) -> None:
+        self.charge(now)
+        if self._open[-1] == category:
+            self._open.pop()
+        else:  # Coroutines and `with` blocks need not nest.
+            self._open.remove(category)
+        self._phase = phase_inside(self._open) if self._open else OTHER
+
+    def leave_out(self, ns: int) -> None:
+        """That much of the time just past was not the current phase's."""
+        self.totals[self._phase] -= ns
+
+
+class History(Recorder):
+    def __init__(self, journal: Journal) -> None:
+        super().__init__(journal)
+        self.clock = PhaseClock()
+        self.clock.thread = self._cursor.thread_id()
+        self.pulse = memoryview(bytearray(pulse.SIZE))  # The watch may put a mapped file here.
+        self._free_places = list(pulse.PLACES)
+        self._ring: Ring | None = None
+
+    def begin_step(self, number: int) -> None:
+        self.clock.thread = self._cursor.thread_id()
+        super().begin_step(number)
+
+    def abandon(self) -> None:
+        super().abandon()
+        self.pulse = memoryview(bytearray(pulse.SIZE))  # A forked child ends its parent's ranges.
+
+    def hold(self, reason: str, since_ns: int, until_ns: int) -> None:
+        self._with_ring(lambda ring: ring.hold(reason, since_ns, until_ns))
+
+    def flush(self) -> None:
+        if self._ring:
+            self._with_ring(Ring.flush)
+
+    def _calls(self, label: Label, label_id: int) -> BeginEnd:
+        begin, end = super()._calls(label, label_id)
+        if label.category == "gc":
+            return begin, self._collection_ender(end)
+        clock, category, thread_id = self.clock, label.category, self._cursor.thread_id
+        take, give_back = self._free_places.pop, self._free_places.append
+        write = pulse.OPEN_RANGE.pack_into
+
+        def begin_watched(*payload: float) -> tuple[Any, int, str | None]:
+            token, thread = begin(*payload), thread_id()
+            start = token[0] if payload else token
+            try:
+                write(self.pulse, (place := take()), start, label_id, thread)
+            except IndexError:  # So many are open that this one goes unlisted.
+                place = 0
+            if thread != clock.thread:
+                return token, place, None
+            clock.active_ns = start
+            if category:
+                clock.enter(category, start)
+            return token, place, category
+
+        def end_watched(begun: tuple[Any, int, str | None]) -> None:
+            token, place, phase = begun
+            end(token)
+            if place:
+                write(self.pulse, place, 0, 0, 0)
+                give_back(place)
+            if phase:
+                clock.leave(phase, monotonic_ns())
+
+        return begin_watched, end_watched
+
+    def _collection_ender(self, end: Callable[[int], object]) -> Callable[[int], None]:
+        """Most collections are begun and then dropped, so they cannot take a place."""
+
+        def end_collection(start: int) -> None:
+            end(start)
+            self.clock.leave_out(length := monotonic_ns() - start)
+            self.clock.totals["gc"] += length
+
+        return end_collection
+
+    def _place(self, record: bytes) -> bool:
+        if self._cursor.put(record):
+            return True
+        self._with_ring(lambda ring: self._cursor.move_to(ring.next_slot()))
+        return False
+
+    def _with_ring(self, action: Callable[[Ring], None]) -> None:
+        with self._lock:
+            self._stopped |= self._journal.broken
+            if self._stopped:
+                return
+            was_writing, self._writing = self._writing, True
+            try:
+                if self._ring is None:
+                    path = self._journal.stem + layout.RANGES_SUFFIX
+                    self._ring = Ring(path, self._limit_mb * 2**20)
+                action(self._ring)
+            except OSError as error:
+                self._stopped = True
+                self._journal.give_up(error)
+            finally:
+                self._writing = was_writing

@@ -1,0 +1,50 @@
+"""How fast steps come, and so how long without one is a stall."""
+
+from __future__ import annotations
+
+from collections import deque
+from time import monotonic_ns
+from typing import NamedTuple
+
+from autonvtx.health.patience import patience_ns
+
+_RECENT_STEPS = 21
+_MOST_UNSEEN = 100_000  # for a monitor that is held up
+
+
+class Lap(NamedTuple):
+    """From one step's end to the next one's, so that what lies between steps counts too."""
+
+    ordinal: int
+    number: int
+    ns: int
+    end_ns: int
+    is_profiled: bool
+
+
+class Pace:
+    def __init__(self, stall_after: float | None) -> None:
+        self._stall_after = stall_after
+        self.moved_ns = monotonic_ns()
+        self.unseen: deque[Lap] = deque(maxlen=_MOST_UNSEEN)  # The job's thread adds to it.
+        self.latest: Lap | None = None
+        self.stride = 1  # how far a step moves the number
+        self.usual_ns = self._longest_ns = 0
+        self._recent: deque[int] = deque(maxlen=_RECENT_STEPS)
+
+    @property
+    def patience_ns(self) -> int:
+        return patience_ns(self._stall_after, self.usual_ns, self._longest_ns)
+
+    def take(self) -> list[Lap]:
+        """The laps since the last call."""
+        laps = [self.unseen.popleft() for _ in range(len(self.unseen))]
+        for lap in laps:
+            self._recent.append(lap.ns)
+            if self.latest:  # The first step has the compilations.
+                self._longest_ns = max(self._longest_ns, lap.ns)
+                self.stride = max(lap.number - self.latest.number, 1)
+            self.latest = lap
+        if laps:
+            self.usual_ns = sorted(self._recent)[(len(self._recent) - 1) // 2]
+        return laps

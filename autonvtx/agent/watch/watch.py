@@ -1,0 +1,190 @@
+"""One process's watch: when it begins, what it notes at each step, and what its monitor does."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from time import monotonic_ns, time_ns
+
+from autonvtx.agent.base import kernel
+from autonvtx.agent.base.identity import Identity
+from autonvtx.agent.base.journal import Journal
+from autonvtx.agent.probes.sites import Gate, Site
+from autonvtx.agent.sinks.gc_ranges import GcRanges
+from autonvtx.agent.sinks.recorder import ring
+from autonvtx.agent.sinks.recorder.history import History
+from autonvtx.agent.steps.counter import Step
+from autonvtx.agent.watch.life import Life
+from autonvtx.agent.watch.monitor import Monitor
+from autonvtx.agent.watch.pace import Lap, Pace
+from autonvtx.agent.watch.pulse_file import PulseFile
+from autonvtx.agent.watch.slowdowns import Slowdowns
+from autonvtx.agent.watch.snapshot import store_snapshot
+from autonvtx.agent.watch.stalls import Stalls
+from autonvtx.agent.windows.requests import Requests
+from autonvtx.common import locations
+from autonvtx.health.patience import suspicion_ns
+from autonvtx.run_folder import layout
+from autonvtx.run_folder.pulse import Pulse
+
+_SLOW_WORK_NS = 10**9
+
+
+class Watch:
+    """Helpers, such as a data loader's workers, are not watched: a job may start thousands."""
+
+    def __init__(
+        self, history: History, requests: Requests, gate: Gate, identity: Identity, journal: Journal
+    ) -> None:
+        self._history, self._requests, self._gate = history, requests, gate
+        self._identity, self._journal = identity, journal
+        self._pace = Pace(journal.plan.settings.stall_after)
+        self._life, self._pulse = Life(history.clock), PulseFile(history, journal)
+        self._slowdowns = Slowdowns(self._pace, history, journal)
+        self.stalls = Stalls(self._pace, journal)
+        self._gc_ranges = GcRanges([history], identity, journal)
+        self.is_led = self.serves = False  # See `Pulse`.
+        self.sees_all = True  # False on a node whose files another process fetches
+        self._monitor: Monitor | None = None
+        self._is_closed = self._in_window = self._was_in_window = False
+        self._lap_began_ns = self._next_slow_work = self._memory = self._modules = 0
+        self._snapshot_ns = self._stacks_given = self._stalled_at = 0
+
+    def await_work(self, is_forked: bool) -> None:
+        """A job can hang before its first range, but a launcher such as torchrun never has one."""
+        script = getattr(sys.modules.get("__main__"), "__file__", None)
+        is_users = isinstance(script, str) and not locations.is_installed(script)
+        is_child = is_forked or "--multiprocessing-fork" in sys.orig_argv
+        if (is_users or "LOCAL_RANK" in os.environ) and not is_child:
+            self.start()
+        else:
+            self._gate.watch(self._before_call)
+
+    def _before_call(self, site: Site) -> None:
+        self._gate.unwatch(self._before_call)
+        if self._identity.follows is None:
+            self.start()
+
+    def start(self) -> None:
+        if self._monitor or self._is_closed:
+            return
+        self._identity.refresh()
+        self._journal.event("watching")
+        if not self._journal.broken:
+            self._gate.keep_history(True)
+            if any(rule.selector.pack for rule in self._journal.plan.rules):
+                self._gc_ranges.gate_changes(True)
+            self._pace.moved_ns = monotonic_ns()
+            self._history.hold(ring.START, 0, 2**63)
+            self._guarded(self._pulse.open)
+            self._guarded(self._beat)
+            self._monitor = Monitor(self._tick, self._on_error)
+
+    def step_begins(self, step: Step) -> None:
+        if self._monitor is None:
+            self.start()
+        self._history.begin_step(step.number)
+        self._pace.moved_ns = now = monotonic_ns()
+        self._lap_began_ns = self._lap_began_ns or now
+
+    def step_ends(self, step: Step, finished: bool, counts: bool) -> None:
+        self._history.end_step(step.number, finished)
+        if finished:
+            self._pace.moved_ns = now = monotonic_ns()
+            ns, self._lap_began_ns = now - self._lap_began_ns, now
+            self._pace.unseen.append(Lap(step.ordinal, step.number, ns, now, self._was_in_window))
+            self._was_in_window = self._in_window
+            self._life.step_ends(step.number, now)
+
+    def window_changes(self, is_open: bool, pause_ns: int) -> None:
+        """`pause_ns` went into starting or stopping the profilers."""
+        self._in_window, self._was_in_window = is_open, True
+        self._history.clock.leave_out(pause_ns)
+        self._pace.moved_ns = now = monotonic_ns()
+        self._history.hold(ring.WINDOW, now, 2**63 if is_open else 0)
+
+    def close(self, in_order: bool) -> None:
+        """`in_order`: the job has not ended by an exception, such as a collective's timeout."""
+        self.abandon()
+        if self._monitor and self._monitor.stop() and not self._journal.broken:
+            self._guarded(lambda: self._store(is_last=True))
+            if in_order:
+                self._guarded(lambda: self.stalls.end(monotonic_ns()))
+        self._history.flush()
+
+    def abandon(self) -> None:
+        self._is_closed = True
+        self._gc_ranges.close()
+        self._gate.keep_history(False)
+
+    def _tick(self) -> None:
+        if self._monitor and (self._journal.broken or self._identity.follows is not None):
+            monitor, self._monitor = self._monitor, None
+            self._is_closed = self._journal.broken
+            self._gate.keep_history(False)
+            monitor.stop()
+        else:
+            self._guarded(self._work)
+
+    def _work(self) -> None:
+        pace, now = self._pace, monotonic_ns()
+        self._requests.look()
+        self._slowdowns.see(pace.take(), decides=not self.is_led)
+        if pace.latest is None:  # Before the first step, an import or a range is progress.
+            if self._modules != len(sys.modules):
+                self._modules, pace.moved_ns = len(sys.modules), now
+            pace.moved_ns = max(pace.moved_ns, self._history.clock.active_ns)
+        if now - pace.moved_ns > pace.patience_ns and self._stalled_at != pace.moved_ns:
+            self._stalled_at = pace.moved_ns
+            self._history.hold(ring.INCIDENT, pace.moved_ns - 20 * pace.usual_ns, now)
+        if self._requests.stacks_asked != self._stacks_given or self._is_snapshot_due(now):
+            self._snapshot_ns, self._stacks_given = now, self._requests.stacks_asked
+            self._identity.refresh()
+            path = self._journal.stem + layout.STACKS_SUFFIX
+            store_snapshot(path, self._pulse.thread_at_work())
+            self._next_slow_work = 0
+        if now >= self._next_slow_work:
+            self._next_slow_work = now + _SLOW_WORK_NS
+            self._store()
+        else:
+            self._beat(shares=False)
+        if self.sees_all and not (self.is_led or (self.serves and pace.latest is None)):
+            self.stalls.look(has_steps=pace.latest is not None)
+
+    def _is_snapshot_due(self, now: int) -> bool:
+        """Once nothing has moved for a while, and again each time that that has doubled."""
+        pace = self._pace
+        changed_ns = max(pace.moved_ns, self._history.clock.active_ns)
+        is_suspicious = now - pace.moved_ns > suspicion_ns(pace.usual_ns, pace.patience_ns)
+        return is_suspicious and now - changed_ns > max(
+            _SLOW_WORK_NS, 2 * (self._snapshot_ns - changed_ns)
+        )
+
+    def _store(self, is_last: bool = False) -> None:
+        if not is_last:  # By then the job may have freed much.
+            self._memory = kernel.memory_bytes()
+        self._life.write(self._journal.stem + layout.LIFE_SUFFIX, self._memory, is_last)
+        self._history.flush()
+        self._beat()
+
+    def _beat(self, shares: bool = True) -> None:
+        pace, clock = self._pace, self._history.clock
+        times = monotonic_ns(), time_ns(), pace.moved_ns, clock.active_ns
+        paces = pace.usual_ns, pace.patience_ns
+        self._pulse.write(
+            Pulse(*times, *paces, self._memory, clock.thread, self.is_led, self.serves)
+        )
+        if shares:
+            self._pulse.share()
+
+    def _guarded(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except OSError as error:
+            self._journal.give_up(error)
+        except Exception as error:
+            self._on_error(error)
+
+    def _on_error(self, error: Exception) -> None:
+        self._journal.error("watching the job", error)

@@ -1,0 +1,90 @@
+"""The stalls and the automatic captures in a run's journals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from autonvtx.run_folder import layout
+from autonvtx.run_folder.pulse import read_pulse
+from autonvtx.run_folder.reader import Event, ProcessLog
+
+
+class Stall(NamedTuple):
+    step: int | None
+    length_ns: int  # if it is not over, up to the last sign of life
+    suspects: list[int]
+    role: str | None
+    phase: str | None
+    where: str | None
+    reason: str
+    places: list[str]  # who is where, in words
+    wall_ns: int = 0  # when it was announced
+    is_over: bool = False
+
+
+class AutoCapture(NamedTuple):
+    window: str
+    first: int
+    last: int
+    wall_ns: int
+    # Of a slowdown.
+    since: int = 0
+    before_ns: int = 0
+    after_ns: int = 0
+    # Of a recurring spike.
+    period: int = 0
+    extra_ns: int = 0
+
+
+def stalls_of(logs: Iterable[ProcessLog]) -> list[Stall]:
+    found: list[Stall] = []
+    for log in logs:
+        own: list[Stall] = []
+        for event in (each for each in log.events if each["event"].startswith("stall")):
+            if event["event"] == "stall":
+                del own[len(own) - bool(event.get("update")) :]
+                own.append(stall_from({**event, "wall_ns": _wall_ns(log, event)}))
+            elif own:
+                own[-1] = own[-1]._replace(is_over=True, length_ns=_number(event, "length_ns"))
+        if own and not own[-1].is_over:
+            pulse, _ = read_pulse(log.events_path.with_suffix(layout.PULSE_SUFFIX))
+            since_ns = max(pulse.wall_ns - own[-1].wall_ns, 0) if pulse else 0
+            own[-1] = own[-1]._replace(length_ns=own[-1].length_ns + since_ns)
+        found += own
+    return sorted(found, key=lambda stall: stall.wall_ns)
+
+
+def stall_from(fields: dict[str, Any]) -> Stall:
+    def listed(key: str, kind: type) -> list[Any]:
+        values = fields.get(key)
+        return [v for v in values if isinstance(v, kind)] if isinstance(values, list) else []
+
+    role, phase, where = (
+        fields.get(key) and str(fields[key]) for key in ("role", "phase", "where")
+    )
+    return Stall(
+        None if fields.get("step") is None else _number(fields, "step"),
+        *(_number(fields, "length_ns"), listed("suspects", int), role, phase, where),
+        *(str(fields.get("reason")), listed("places", str), _number(fields, "wall_ns")),
+    )
+
+
+def auto_captures_of(logs: Iterable[ProcessLog]) -> list[AutoCapture]:
+    captures = (
+        AutoCapture(
+            str(event.get("window")), *(_number(event, key) for key in AutoCapture._fields[1:])
+        )._replace(wall_ns=_wall_ns(log, event))
+        for log in logs
+        for event in log.all("auto")
+    )
+    return sorted(captures, key=lambda capture: capture.wall_ns)
+
+
+def _wall_ns(log: ProcessLog, event: Event) -> int:
+    return log.started_ns - _number(log.latest("process"), "clock_ns") + _number(event, "clock_ns")
+
+
+def _number(event: Event, key: str) -> int:
+    value = event.get(key)
+    return value if isinstance(value, int) and abs(value) < 2**62 else 0

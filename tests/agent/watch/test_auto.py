@@ -1,0 +1,127 @@
+"""`--steps auto`, end to end."""
+
+import itertools
+import re
+
+import pytest
+
+from autonvtx.agent.watch.pace import Lap, Pace
+from autonvtx.agent.watch.slowdowns import MOST_CAPTURES, Slowdowns
+from autonvtx.config.resolve import resolve_plan
+from autonvtx.plan import BASELINE, Window
+from autonvtx.run_folder import requests
+from tests.support.jobs import AUTONVTX, PYTHON
+from tests.support.needs import LOOPBACK
+from tests.support.nsys_tool import captured, on_path
+from tests.support.stepping import as_ranks
+from tests.support.watching import line_of, report_of
+
+TWO_RANKS = """
+import os, time, torch, torch.distributed as dist
+rank = int(os.environ["RANK"])
+dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
+
+class Numbers(torch.utils.data.Dataset):
+    def __len__(self):
+        return 190
+    def __getitem__(self, index):
+        time.sleep(0.03)
+        if rank == 1 and index >= 80:
+            time.sleep(0.06)  # the slow line
+        return torch.ones(4)
+
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for batch in torch.utils.data.DataLoader(Numbers()):
+    model(batch).sum().backward()
+    optimizer.step()
+dist.destroy_process_group()
+"""
+SPIKES = """
+import time
+
+def log():
+    time.sleep(0.3)  # the slow line
+
+def train_step(step):
+    time.sleep(0.02)
+    if step % 12 == 0:
+        log()
+
+for step in range(1, 190):
+    train_step(step)
+"""
+
+
+@pytest.mark.torch
+def test_a_slowdown_is_captured_on_both_ranks_under_nsys_and_explained(job, nsys):
+    script = job.write("train.py", TWO_RANKS)
+    launcher = (*AUTONVTX, "run", "--out", job.out, "--tool", "nsys", "--steps", "auto", "--strict")
+    ranks = as_ranks(*[["python", "train.py"]] * 2)
+    done = job.execute(LOOPBACK, *launcher, "--", *ranks, env=on_path(nsys))
+    ((first, last, since),) = re.findall(r"window (\d+)-(\d+): from step (\d+) on", done.stderr)
+    assert 61 <= int(since) <= 82 < int(first) <= 181
+    steps = list(range(int(first), int(last) + 1))
+    assert captured(job, nsys) == {
+        "steps-11-20": {rank: list(range(11, 21)) for rank in (0, 1)},
+        f"steps-{first}-{last}": {0: steps, 1: steps},
+    }
+    (capture,) = report_of(job, env=on_path(nsys))["history"]["captures"]
+    (growth,) = capture["growths"]
+    assert (growth["phase"], growth["ranks"]) == ("data", [1])
+    assert growth["line"].endswith(line_of(script, "the slow line"))
+    assert growth["phase_ns"] == pytest.approx(60e6, rel=0.3)
+
+
+@pytest.mark.slow
+def test_the_next_spike_is_foretold_and_captured_beside_another_window(job):
+    script = job.write("train.py", SPIKES)
+    job.write("rules.yaml", "step: __main__:train_step")
+    options = ("--rules", "rules.yaml", "--steps", "3-4,auto", "--strict")
+    done = job.run(*options, "--", PYTHON, "train.py")
+    assert "window 3-4 captured steps 3-4" in done.stderr
+    ((first, last),) = re.findall(r"window (\d+)-(\d+): every 12 steps, one took", done.stderr)
+    (spike,) = (step for step in range(int(first), int(last) + 1) if step % 12 == 0)
+    text = " ".join(job.autonvtx("report", job.out).stdout.split())
+    section = text.partition(f"Automatic capture of steps {first}-{last}: every 12 steps")[2]
+    assert f"step {spike} took" in section
+    assert f"{line_of(script, 'the slow line')} in log" in section.partition("Step time")[0]
+
+
+class Rank:
+    """A monitor's detectors, with the journal and the history that they use."""
+
+    def __init__(self, folder):
+        self.folder, self.plan = str(folder), resolve_plan({"steps": "auto"}, {})
+        self.pace = Pace(None)
+        self.slowdowns = Slowdowns(self.pace, self, self)
+
+    def event(self, *arguments, **fields):
+        pass
+
+    hold = event
+
+    def step(self, number, ns):
+        self.pace.unseen.append(Lap(number, number, int(ns), 0, False))
+        self.slowdowns.see(self.pace.take(), decides=True)
+
+
+def test_ranks_share_each_capture_and_captures_are_spaced_and_capped(tmp_path):
+    (tmp_path / "control").mkdir()
+    ranks = [Rank(tmp_path) for _ in range(3)]
+    for step in range(1, 5000):
+        for late, rank in enumerate(ranks):  # Each sees the slowdowns at other steps.
+            rank.step(step, 1e8 * 1.5 ** (max(step - 15 * late, 0) // 300))
+    windows = requests.read(str(tmp_path))
+    assert len(windows) == MOST_CAPTURES
+    assert [window.first // 300 for window in windows[:2]] == [1, 2]
+    gaps = [b.first - a.last for a, b in itertools.pairwise(windows)]
+    assert all(gap >= least for gap, least in zip(gaps, (100, 200, 400, 800), strict=True))
+
+
+def test_auto_implies_watch_and_a_smaller_limit():
+    settings = resolve_plan({"steps": "10-12, AUTO"}, {}).settings
+    assert (settings.windows, settings.watch) == ((Window(10, 12), BASELINE), True)
+    assert settings.record_limit_mb == 64
+    with pytest.raises(ValueError, match="needs --watch"):
+        resolve_plan({"steps": "auto"}, {"AUTONVTX_WATCH": "0"})

@@ -1,0 +1,71 @@
+"""Seeded series of step times."""
+
+import math
+import random
+
+import pytest
+
+from autonvtx.agent.watch.detectors import Level, Spikes
+from autonvtx.agent.watch.pace import Lap
+
+STEP_NS = 100_000_000
+
+
+def series(seed, count, noise, drift):
+    """Log-normal noise, a level that wanders over some hundred steps, and stray spikes."""
+    chance, level = random.Random(seed), 0
+    for _ in range(count):
+        level = 0.99 * level + chance.gauss(0, drift * math.sqrt(1 - 0.99**2))
+        spike = chance.uniform(2, 6) if chance.random() < 0.01 else 1
+        yield STEP_NS * math.exp(level + chance.gauss(0, noise)) * spike
+
+
+def alarms(times):
+    level, spikes = Level(), Spikes()
+    for ordinal, time in enumerate(times, 1):
+        lap = Lap(ordinal, ordinal, int(time), 0, False)
+        rhythm = (extra := level.spike_in(lap)) and spikes.add(lap, extra)
+        yield from ((ordinal, each) for each in (level.add(lap), rhythm) if each)
+
+
+MACHINES = pytest.mark.parametrize(("noise", "drift"), [(0.02, 0), (0.05, 0.02), (0.15, 0.02)])
+
+
+@MACHINES
+def test_a_slowdown_of_30_percent_is_caught_within_100_steps(noise, drift):
+    caught = 0
+    for seed in range(100):
+        onset = random.Random(seed).randrange(60, 400)
+        times = [
+            t * (1.3 if at >= onset else 1) for at, t in enumerate(series(seed, 500, noise, drift))
+        ]
+        caught += any(onset < at <= onset + 100 for at, _ in alarms(times))
+    assert caught >= 90
+
+
+@MACHINES
+def test_a_healthy_job_has_under_3_false_alarms_in_100_000_steps(noise, drift):
+    for seed in range(2):
+        assert len(list(alarms(series(seed, 100_000, noise, drift)))) < 3
+
+
+def test_one_slowdown_is_one_alarm_with_its_first_step_and_size():
+    times = [t * (2 if at >= 207 else 1) for at, t in enumerate(series(0, 2000, 0.02, 0), 1)]
+    ((_, slowdown),) = alarms(times)
+    assert slowdown.since.number == 207
+    assert slowdown.after_ns / slowdown.before_ns == pytest.approx(2, 0.05)
+
+
+def test_a_creep_is_caught_and_so_is_a_slowdown_after_a_speed_up():
+    assert list(alarms(t * (1 + at / 10_000) for at, t in enumerate(series(0, 3000, 0.02, 0))))
+    factors = [2] * 300 + [1] * 300 + [1.4] * 300
+    ((at, _),) = alarms(t * f for t, f in zip(series(0, 900, 0.02, 0), factors, strict=True))
+    assert 600 < at < 700
+
+
+@pytest.mark.parametrize("period", [7, 50, 333])
+def test_a_steady_spike_is_told_once(period):
+    clean = enumerate(series(2, 30 * period + 100, 0.05, 0), 1)
+    ((at, rhythm),) = alarms(t + 20 * STEP_NS * (at % period == 0) for at, t in clean)
+    assert (rhythm.period, at % period) == (period, 0)
+    assert at <= 20 + 4 * period

@@ -1,0 +1,64 @@
+"""Writes the folder of a watched job on other hosts, with any number of ranks."""
+
+import json
+import time
+from dataclasses import dataclass, field
+
+from autonvtx.run_folder import layout, owners, pulse
+
+SECOND = 10**9
+CATEGORIES = {
+    "data": "data",
+    "backward": "backward",
+    "all_reduce": "communication",
+    "barrier": "communication",
+    "torch.save": "checkpoint",
+    "ray.get": None,
+}
+
+
+@dataclass
+class Rank:
+    inside: str | None = None  # the open range
+    quiet: float = 30  # seconds since its step began
+    silent: float = 0  # and since its last pulse
+    collectives: dict = field(default_factory=lambda: {"0": 7})
+    line: int = 1
+    cuda: bool = False
+
+
+def write_watched_run(folder, ranks, stall_after=None):
+    for name in (layout.PROCESSES, layout.CONTROL):
+        (folder / name).mkdir(parents=True)
+    plan = {"settings": {"watch": True, "stall_after": stall_after}}
+    (folder / layout.MANIFEST).write_text(json.dumps({"format": 2, "plan": plan}))
+    owners.join(str(folder), "1-1-0-1-launcher")
+    now, wall = 10**4 * SECOND, time.time_ns()
+    for number, rank in enumerate(ranks):
+        stem = folder / layout.PROCESSES / f"node{number // 8}-{number}-0"
+        began, beat = now - int(rank.quiet * SECOND), now - int(rank.silent * SECOND)
+        about = {"host": f"node{number // 8}", "pid": number, "ppid": -1, "wall_ns": wall - now}
+        events = [
+            {"event": "process", "clock_ns": 0, **about},
+            {"event": "identity", "rank": number},
+            {"event": "watching"},
+            *([{"event": "cuda"}] * rank.cuda),
+            {
+                "event": "label",
+                "id": 1,
+                "name": rank.inside,
+                "category": CATEGORIES.get(rank.inside),
+            },
+        ]
+        stem.with_suffix(".jsonl").write_text("".join(json.dumps(each) + "\n" for each in events))
+        stem.with_suffix(".progress").write_bytes(
+            layout.PROGRESS.pack(99, 1, 99, 100, began, False)
+        )
+        patience = int((stall_after or 20) * SECOND)
+        head = pulse.HEAD.pack(beat, wall - now + beat, began, began, 10**8, patience, 1, 5, 0, 0)
+        content = head + pulse.OPEN_RANGE.pack(began, bool(rank.inside), 5)
+        stem.with_suffix(".pulse").write_bytes(content.ljust(pulse.SIZE, b"\0"))
+        threads = [{"name": "MainThread", "frames": [["/job/train.py", rank.line, "main"]]}]
+        snapshot = {"wall_ns": wall, "threads": threads, "collectives": rank.collectives}
+        stem.with_suffix(".stacks").write_text(json.dumps(snapshot))
+    return folder
