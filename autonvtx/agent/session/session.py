@@ -94,8 +94,10 @@ class Session:
             watching = libraries.load("autonvtx.agent.watch.watch")
             self.watch = watching.Watch(history, self.requests, gate, identity, journal)
         self._listen()
-        if self.watch and not self._forked_in_training:
-            self.watch.await_work(forked)
+        if self.watch:
+            self._windows.on_change = self.watch.window_changes
+            if not self._forked_in_training:
+                self.watch.await_work(forked)
         if attached and tool in ("nvtx", "nsys"):
             look = functools.partial(rivals.note_competition, gate, journal)
             self.counter.on_begin += (look,)
@@ -103,33 +105,36 @@ class Session:
 
     def _listen(self) -> None:
         """The stream of steps. Profilers start and stop outside the step's range."""
-        counter = self.counter
+        counter, watch, sampling = self.counter, self.watch, self.sampling
+        to_windows = self.control.step_begins, self.requests.step_begins, self._windows.step_begins
         counter.on_claim = (self._follower.stop,)
-        counter.on_begin = (self.attempts.step_begins, self.selection.step_begins)
-        counter.on_end = (self._step_ranges.step_ends, self.attempts.step_ends)
-        counter.on_end += (self._milestones.step_ends,)
-        if self.has_windows:
-            counter.on_begin += (
-                self.control.step_begins,
-                self.requests.step_begins,
-                self._windows.step_begins,
-            )
-            counter.on_end += (self._windows.step_ends,)
-        elif self.sampling.takes_stretch:
-            counter.on_begin += (self.sampling.step_begins,)
-        counter.on_begin += (self._milestones.step_begins,)
-        counter.on_begin += (self._step_ranges.step_begins,)
-        if watch := self.watch:
-            counter.on_begin += (watch.step_begins,)
-            counter.on_end = (watch.step_ends, *counter.on_end)
-            self._windows.on_change = watch.window_changes
-        if self.sampling.may_need_anchors:
-            counter.on_begin += (self.sampling.step_range_has_begun,)
-        counter.on_begin += (self._progress.step_begins,)
-        counter.on_end += (self._progress.step_ends, self._cuda_use.step_ends)
-        counter.on_recount = (self._windows.recount, self._progress.recount)
-        counter.on_recount += (self.attempts.recount, self._milestones.recount)
-        counter.on_recount += (self._step_ranges.recount,)
+        counter.on_begin = (
+            self.attempts.step_begins,
+            self.selection.step_begins,
+            *(to_windows if self.has_windows else ()),
+            *([sampling.step_begins] if sampling.takes_stretch else ()),
+            self._milestones.step_begins,
+            self._step_ranges.step_begins,
+            *([watch.step_begins] if watch else ()),
+            *([sampling.step_range_has_begun] if sampling.may_need_anchors else ()),
+            self._progress.step_begins,
+        )
+        counter.on_end = (
+            *([watch.step_ends] if watch else ()),
+            self._step_ranges.step_ends,
+            self.attempts.step_ends,
+            self._milestones.step_ends,
+            *([self._windows.step_ends] if self.has_windows else ()),
+            self._progress.step_ends,
+            self._cuda_use.step_ends,
+        )
+        counter.on_recount = (
+            self._windows.recount,
+            self._progress.recount,
+            self.attempts.recount,
+            self._milestones.recount,
+            self._step_ranges.recount,
+        )
         self.counting.listen()
 
     def leave_windows(self) -> None:
