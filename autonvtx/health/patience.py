@@ -4,6 +4,7 @@ from __future__ import annotations
 
 _SECOND = 10**9
 SILENCE_NS = 10 * _SECOND  # without a pulse
+GONE_NS = 600 * _SECOND  # without a pulse from any process of a job on other hosts
 # What a checkpoint, an evaluation or a compilation gets on top, unless `--stall-after` is given.
 PLANNED_NS = 300 * _SECOND
 

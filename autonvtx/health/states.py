@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autonvtx.health.patience import SILENCE_NS, patience_ns
+from autonvtx.health.patience import GONE_NS, SILENCE_NS, patience_ns
 from autonvtx.health.stacks import Snapshot, latest_snapshot
 from autonvtx.plan.phases import phase_inside
 from autonvtx.run_folder import layout, owners
@@ -112,16 +114,27 @@ def job_of(run: Run) -> Job:
     roll, running = owners.roll_call(str(folder)), owners.still_running(str(folder))
     # A Ray worker's host has no launcher, so it goes by the driver's.
     gone = {owner.host for owner in roll} - {owner.host for owner in running}
-    states = []
-    for log in run.processes:
-        is_helper = log.latest("identity").get("follows") is not None
-        if not is_helper and (log.latest("watching") or not is_watched):
-            host = _field(log.latest("process"), "host", str) or ""
-            may_run = bool(running) and owners.host(host) not in gone
-            states.append(_state(log, host, may_run, stall_after))
+    logs = [
+        log
+        for log in run.processes
+        if log.latest("identity").get("follows") is None
+        and (log.latest("watching") or not is_watched)
+    ]
+    states = [_state(log, bool(running), gone, stall_after) for log in logs]
+    if _has_vanished(states) and all(owner.host != owners.host() for owner in running):
+        running, states = [], [_state(log, False, gone, stall_after) for log in logs]
     members = sorted(_members(states), key=_position)
     has_ended = not (running or any(each.is_alive for each in members))
     return Job(folder, members, is_watched, stall_after, has_ended)
+
+
+def _has_vanished(states: list[State]) -> bool:
+    """A job that was killed with its launchers, on other hosts, has had no way to say so."""
+    living = [each for each in states if each.is_alive]
+    since_ns = time.time_ns() - GONE_NS
+    return bool(living) and all(
+        each.condition == SILENT and _lived_until(each) < since_ns for each in living
+    )
 
 
 def _field(fields: Any, key: str, kind: type) -> Any:
@@ -133,8 +146,9 @@ def _position(state: State) -> tuple[object, ...]:
     return state.role or "", -1 if state.rank is None else state.rank, state.host, state.pid
 
 
-def _state(log: ProcessLog, host: str, may_run: bool, stall_after: float | None) -> State:
+def _state(log: ProcessLog, has_launcher: bool, gone: set[str], stall_after: float | None) -> State:
     about, identity = log.latest("process"), log.latest("identity")
+    host = _field(about, "host", str) or ""
     pid, loaded_ns = _field(about, "pid", int) or 0, _field(about, "clock_ns", int) or 0
     pulse, open_ranges = read_pulse(log.events_path.with_suffix(layout.PULSE_SUFFIX))
     offset = pulse.wall_ns - pulse.beat_ns if pulse else log.started_ns - loaded_ns
@@ -149,7 +163,7 @@ def _state(log: ProcessLog, host: str, may_run: bool, stall_after: float | None)
         pulse.patience_ns if pulse else patience_ns(stall_after, pace_ns),
         pulse,
     )
-    state.condition = _condition(state, may_run)
+    state.condition = _condition(state, has_launcher and owners.host(host) not in gone)
     now = max(time.time_ns() - offset, last_sign_ns) if state.is_alive else last_sign_ns
     state.quiet_ns, state.unchanged_ns = now - moved_ns, now - changed_ns
     if pulse and state.condition != ENDED:
@@ -197,29 +211,43 @@ def _from_milestones(log: ProcessLog) -> tuple[int, int]:
 
 def _members(states: list[State]) -> list[State]:
     """Leaves out earlier attempts, launchers, and the children that a rank starts for itself."""
+    sharing: dict[tuple[str, int | None], list[State]] = defaultdict(list)
+    for each in sorted(states, key=lambda each: each.log.started_ns):
+        sharing[each.host, each.rank].append(each)
+    states = [each for each in states if not _borrows_rank(each, sharing[each.host, each.rank])]
+    states = [each for each in states if _is_placed(each)] or states
     newest: dict[tuple[str | None, int | None], int] = {}
-    pids = {(each.host, each.pid, each.rank) for each in states if each.rank is not None}
-    states = [
-        each
-        for each in states
-        if each.step is not None
-        or (each.host, each.log.latest("process").get("ppid"), each.rank) not in pids
-    ]
-    is_any_placed = any(_is_placed(each) for each in states)
-    states = [each for each in states if _is_placed(each) or not is_any_placed]
     for each in states:
         place = each.role, each.rank
         newest[place] = max(newest.get(place, 0), each.log.started_ns)
-    living = [each for each in states if each.is_alive]
-    latest = living or [
+    latest = [each for each in states if _lived_until(each) == math.inf] or [
         each for each in states if newest[each.role, each.rank] <= each.last_sign_ns
     ]
     first_start = min((each.log.started_ns for each in latest), default=0)
     return [
         each
         for each in states
-        if each.is_alive or each.last_sign_ns >= max(first_start, newest[each.role, each.rank])
+        if _lived_until(each) >= max(first_start, newest[each.role, each.rank])
     ]
+
+
+def _lived_until(state: State) -> float:
+    """For all that is known. On another host, a rank that a restart has killed is only silent."""
+    is_seen = state.is_alive if state.is_local else state.answers and state.pulse
+    return math.inf if is_seen else state.last_sign_ns
+
+
+def _borrows_rank(state: State, sharing: list[State]) -> bool:
+    """Whether it has a rank's variables only as its child, or as a script around it."""
+    if state.step is not None or state.rank is None or state.role is not None:
+        return False
+    began, ended = state.log.started_ns, _lived_until(state)
+    return any(
+        (each.log.started_ns < began or each.step is not None)
+        and each.log.started_ns <= ended
+        and began <= _lived_until(each)
+        for each in sharing
+    )
 
 
 def _is_placed(state: State) -> bool:

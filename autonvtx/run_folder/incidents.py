@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import time
@@ -31,7 +32,7 @@ def claim(folder: str, kind: str, most: int, is_same: Callable[[Facts], bool]) -
     """None if this incident is known or in hand, or there were `most` already. Raises OSError."""
     earlier: list[Facts] = []
     for number in range(1, most + 1):
-        path = os.path.join(folder, layout.CONTROL, f"{kind}-{number}")
+        path = _path(folder, kind, number)
         try:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
             return Claim(path, earlier)
@@ -49,3 +50,20 @@ def claim(folder: str, kind: str, most: int, is_same: Callable[[Facts], bool]) -
             if age < _DECIDING_SECONDS:
                 return None
     return None
+
+
+def settled(folder: str, kind: str) -> list[Facts]:
+    found = []
+    for number in itertools.count(1):
+        try:
+            with open(_path(folder, kind, number), "rb") as file:
+                found.append(json.load(file))
+        except ValueError:
+            pass
+        except OSError:
+            break
+    return found
+
+
+def _path(folder: str, kind: str, number: int) -> str:
+    return os.path.join(folder, layout.CONTROL, f"{kind}-{number}")

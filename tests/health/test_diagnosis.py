@@ -58,6 +58,25 @@ def test_by_default_a_checkpoint_or_a_short_wait_is_no_stall(tmp_path, ranks):
     assert (status.state, status.is_healthy) == ("running", True)
 
 
+def test_ranks_that_a_restart_killed_on_other_hosts_are_no_part_of_the_job(tmp_path):
+    killed = [replace(WAITS, quiet=200, silent=100)] * 3
+    status = status_of(tmp_path, [*killed, *(Rank(quiet=0, rank=n, age=50) for n in (0, 1))])
+    assert ([each.pid for each in status.job.members], status.is_healthy) == ([3, 4], True)
+
+
+def test_a_script_around_a_rank_and_one_that_it_ran_are_no_suspects(tmp_path):
+    around = Rank(rank=0, has_steps=False, collectives={})
+    killed = replace(around, age=500, quiet=400, silent=400)
+    status = status_of(tmp_path, [replace(WAITS, age=900), WAITS, around, killed])
+    assert ([each.pid for each in status.job.members], status.suspects) == ([0, 1], [])
+
+
+@pytest.mark.parametrize(("silent", "state"), [(60, "stalled"), (700, "ended")])
+def test_a_job_that_went_with_its_hosts_does_not_stall_for_ever(tmp_path, silent, state):
+    status = status_of(tmp_path, [Rank(quiet=silent, silent=silent)] * 2)
+    assert (status.state, ranks_of(status.suspects)) == (state, [0, 1])
+
+
 def test_a_thousand_ranks_fit_on_a_screen_with_the_suspect_first(tmp_path):
     places = random.Random(0)
     ranks = [replace(WAITS, line=places.randrange(50)) for _ in range(1000)]

@@ -25,6 +25,9 @@ class Rank:
     collectives: dict = field(default_factory=lambda: {"0": 7})
     line: int = 1
     cuda: bool = False
+    rank: int | None = None  # by default its place in the list
+    age: float = 10**4  # seconds since it started
+    has_steps: bool = True
 
 
 def write_watched_run(folder, ranks, stall_after=None):
@@ -37,10 +40,11 @@ def write_watched_run(folder, ranks, stall_after=None):
     for number, rank in enumerate(ranks):
         stem = folder / layout.PROCESSES / f"node{number // 8}-{number}-0"
         began, beat = now - int(rank.quiet * SECOND), now - int(rank.silent * SECOND)
-        about = {"host": f"node{number // 8}", "pid": number, "ppid": -1, "wall_ns": wall - now}
+        about = {"host": f"node{number // 8}", "pid": number, "ppid": -1}
+        age = int(rank.age * SECOND)
         events = [
-            {"event": "process", "clock_ns": 0, **about},
-            {"event": "identity", "rank": number},
+            {"event": "process", "clock_ns": now - age, "wall_ns": wall - age, **about},
+            {"event": "identity", "rank": number if rank.rank is None else rank.rank},
             {"event": "watching"},
             *([{"event": "cuda"}] * rank.cuda),
             {
@@ -51,9 +55,8 @@ def write_watched_run(folder, ranks, stall_after=None):
             },
         ]
         stem.with_suffix(".jsonl").write_text("".join(json.dumps(each) + "\n" for each in events))
-        stem.with_suffix(".progress").write_bytes(
-            layout.PROGRESS.pack(99, 1, 99, 100, began, False)
-        )
+        progress = (99, 1, 99, 100, began, False) if rank.has_steps else layout.Progress()
+        stem.with_suffix(".progress").write_bytes(layout.PROGRESS.pack(*progress))
         patience = int((stall_after or 20) * SECOND)
         head = pulse.HEAD.pack(beat, wall - now + beat, began, began, 10**8, patience, 1, 5, 0, 0)
         content = head + pulse.OPEN_RANGE.pack(began, bool(rank.inside), 5)

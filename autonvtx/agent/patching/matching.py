@@ -26,6 +26,8 @@ class Matcher:
     def __init__(self, plan: Plan, patcher: Patcher, journal: Callable[[], Journal]) -> None:
         self._patcher, self._journal = patcher, journal
         self._targets = [Target(selector) for selector in plan.selectors()]
+        # A long job may spawn a loader's workers anew each epoch, and each would leave files.
+        self._is_quiet = plan.settings.watch and "--multiprocessing-fork" in sys.orig_argv
         self.subclasses = SubclassWatch()
         self._exact: dict[str, set[int]] = defaultdict(set)
         patterns: dict[str, set[int]] = defaultdict(set)
@@ -149,4 +151,4 @@ class Matcher:
             binding = Binding(index, selector.target, found.qualname, found.receiver)
             self._patcher.patch(found, binding, selector.kind, swaps)
         if functions:
-            self._journal().event_once("matched", selector=index)
+            self._journal().event_once("matched", self._is_quiet, selector=index)

@@ -23,14 +23,15 @@ _running: list[Monitor] = []
 
 
 class _Thread:
-    def __init__(self, tick: Callable[[], None]) -> None:
-        self._tick, self._id = tick, 0
+    def __init__(self, tick: Callable[[], None], first_wait: float) -> None:
+        self._tick, self._wait, self._id = tick, first_wait, 0
         self._goes_on, self._is_alive = _thread.allocate_lock(), _thread.allocate_lock()
         self._goes_on.acquire()
         self._is_alive.acquire()
         # A new thread inherits the mask, and so never gets one of the job's signals.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:  # Blocking runs the job's pending handlers, which may raise.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             _thread.start_new_thread(self._run, ())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -39,7 +40,8 @@ class _Thread:
         self._id = _thread.get_native_id()
         GATE.busy.add(_thread.get_ident())  # A rule may be on something that we call.
         try:
-            while not self._goes_on.acquire(timeout=POLL_SECONDS):
+            while not self._goes_on.acquire(timeout=self._wait):
+                self._wait = POLL_SECONDS
                 self._tick()
         finally:
             GATE.busy.discard(_thread.get_ident())
@@ -64,6 +66,7 @@ class Monitor:
         self._threads: list[_Thread] = []  # at most one; taking it from a list is atomic
         self._forks: list[None] = []  # one for each that is under way
         self._ticking, self._starting = _thread.allocate_lock(), _thread.allocate_lock()
+        self._due = time.monotonic() + POLL_SECONDS  # Frequent forks must not put it off for ever.
         _running.append(self)
         self._resume()
 
@@ -79,6 +82,7 @@ class Monitor:
             try:
                 self._action()
             finally:
+                self._due = time.monotonic() + POLL_SECONDS
                 self._ticking.release()
 
     def _pause(self) -> None:
@@ -92,7 +96,7 @@ class Monitor:
         if self._starting.acquire(blocking=False):
             try:
                 if self in _running and not (self._threads or self._forks):
-                    self._threads.append(_Thread(self._tick))
+                    self._threads.append(_Thread(self._tick, max(self._due - time.monotonic(), 0)))
             except RuntimeError as error:  # The process may have no more threads, or is ending.
                 self._on_error(error)
             finally:

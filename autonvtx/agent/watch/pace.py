@@ -6,9 +6,10 @@ from collections import deque
 from time import monotonic_ns
 from typing import NamedTuple
 
-from autonvtx.health.patience import patience_ns
+from autonvtx.health.patience import PLANNED_NS, patience_ns
 
 _RECENT_STEPS = 21
+_STEPS_HELD_UP = 3  # by another rank's profiler; with a GPU, the host runs ahead
 _MOST_UNSEEN = 100_000  # for a monitor that is held up
 
 
@@ -31,16 +32,23 @@ class Pace:
         self.stride = 1  # how far a step moves the number
         self.usual_ns = self._longest_ns = 0
         self._recent: deque[int] = deque(maxlen=_RECENT_STEPS)
+        self._paused_ns = self._held_up = 0
 
     @property
     def patience_ns(self) -> int:
-        return patience_ns(self._stall_after, self.usual_ns, self._longest_ns)
+        extra = PLANNED_NS if self._held_up > 0 and not self._stall_after else 0
+        return patience_ns(self._stall_after, self.usual_ns, self._longest_ns) + extra
+
+    def expect_pause(self) -> None:
+        """A profiler starts or stops, here or on another rank, and that may take minutes."""
+        self._paused_ns, self._held_up = monotonic_ns(), _STEPS_HELD_UP
 
     def take(self) -> list[Lap]:
         """The laps since the last call."""
         laps = [self.unseen.popleft() for _ in range(len(self.unseen))]
         for lap in laps:
             self._recent.append(lap.ns)
+            self._held_up -= lap.end_ns > self._paused_ns
             if self.latest:  # The first step has the compilations.
                 self._longest_ns = max(self._longest_ns, lap.ns)
                 self.stride = max(lap.number - self.latest.number, 1)

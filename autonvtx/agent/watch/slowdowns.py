@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from time import monotonic_ns
+from time import monotonic_ns, time_ns
 from typing import Any
 
 from autonvtx.agent.base.journal import Journal
@@ -27,10 +27,14 @@ class Slowdowns:
         self._pace, self._history, self._journal = pace, history, journal
         self._level, self._spikes = Level(), Spikes()
         self._asks = journal.plan.settings.is_auto
+        self._attempt_began_ns, self._number = time_ns(), 0
 
     def see(self, laps: list[Lap], decides: bool) -> None:
         """`decides`: the steps are this process's own. Raises OSError."""
         for lap in laps:
+            if lap.number < self._number:
+                self._attempt_began_ns = time_ns()
+            self._number = lap.number
             if lap.is_profiled or lap.ordinal < BASELINE.first:
                 continue
             rhythm = None
@@ -53,7 +57,8 @@ class Slowdowns:
         since, before_ns, after_ns = slowdown
 
         def is_same(facts: incidents.Facts) -> bool:
-            return bool(facts["cause"] == "slowdown" and facts["seen"] >= since.number)
+            is_slowdown = facts["cause"] == "slowdown" and self._is_of_this_attempt(facts)
+            return bool(is_slowdown and facts["seen"] >= since.number)
 
         count = min(max(round(_WINDOW_NS / after_ns), _FEWEST_STEPS), _MOST_STEPS)
         if claim := incidents.claim(self._journal.folder, "auto", MOST_CAPTURES, is_same):
@@ -80,12 +85,17 @@ class Slowdowns:
         assert pace.latest
         steps = 2 + math.ceil(requests.NOTICE_SECONDS * 1e9 / max(pace.usual_ns, 1))
         apart = _LEAST_STEPS_BETWEEN * 2 ** len(claim.earlier) // 2
-        after_others = (facts["last"] + apart * pace.stride for facts in claim.earlier)
+        others = filter(self._is_of_this_attempt, claim.earlier)
+        after_others = (facts["last"] + apart * pace.stride for facts in others)
         return int(max([pace.latest.number + steps * pace.stride, *after_others]))
+
+    def _is_of_this_attempt(self, facts: incidents.Facts) -> bool:
+        """An earlier one's step numbers mean nothing here."""
+        return bool(facts["found_ns"] > self._attempt_began_ns)
 
     def _ask(self, claim: incidents.Claim, first: int, count: int, facts: dict[str, Any]) -> None:
         window = Window(first, first + (count - 1) * self._pace.stride, sample=True)
         facts = {**facts, "window": str(window), "first": first, "last": window.last}
-        claim.settle(facts)
+        claim.settle({**facts, "found_ns": time_ns()})
         requests.add(self._journal.folder, window)
         self._journal.event("auto", False, **facts)

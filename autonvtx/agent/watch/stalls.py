@@ -30,6 +30,7 @@ class Stalls:
         self._is_bystander = False  # It has no steps, and others do.
         self._claim: incidents.Claim | None = None
         self._told: Stall | None = None
+        self._spied: set[int] = set()  # the pids, since the stacks were asked for
         self._asked_ns = self._began_ns = self._next_look = 0
 
     def look(self, has_steps: bool) -> None:
@@ -48,13 +49,8 @@ class Stalls:
 
     def end(self, moment_ns: int) -> None:
         """The job has gone on, or has ended in good order. Raises OSError."""
-        claim, told, self._claim, self._told, self._asked_ns = (
-            self._claim,
-            self._told,
-            None,
-            None,
-            0,
-        )
+        claim, told = self._claim, self._told
+        self._claim, self._told, self._asked_ns = None, None, 0
         if told:
             length_ns = moment_ns - self._began_ns
             self._journal.event("stall over", length_ns=length_ns)
@@ -91,7 +87,7 @@ class Stalls:
     def _has_all_stacks(self, job: Job) -> bool:
         """Asks for them, and waits until a process that does not answer counts as silent."""
         if not self._asked_ns:
-            self._asked_ns = time_ns()
+            self._asked_ns, self._spied = time_ns(), set()
             requests.ask_for_stacks(self._journal.folder)
         lacking = [
             each
@@ -100,7 +96,8 @@ class Stalls:
         ]
         py_spy = dict(self._journal.plan.libraries).get(locations.PY_SPY)
         for process in lacking:
-            if py_spy and process.is_local and not process.answers:
+            if py_spy and process.is_local and not (process.answers or process.pid in self._spied):
+                self._spied.add(process.pid)
                 stacks.spy_in_background(py_spy, process.pid, process.log)
         return not lacking or time_ns() - self._asked_ns > SILENCE_NS * 1.3
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import sys
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from autonvtx.agent.watch.stalls import Stalls
 from autonvtx.agent.windows.requests import Requests
 from autonvtx.common import locations
 from autonvtx.health.patience import suspicion_ns
+from autonvtx.nsys.environment import attached_profiler
 from autonvtx.run_folder import layout
 from autonvtx.run_folder.pulse import Pulse
 
@@ -44,6 +46,8 @@ class Watch:
         self._slowdowns = Slowdowns(self._pace, history, journal)
         self.stalls = Stalls(self._pace, journal)
         self._gc_ranges = GcRanges([history], identity, journal)
+        tool = journal.plan.settings.tool
+        self._has_profiler = bool(attached_profiler()) if tool == "auto" else tool != "record"
         self.is_led = self.serves = False  # See `Pulse`.
         self.sees_all = True  # False on a node whose files another process fetches
         self._monitor: Monitor | None = None
@@ -56,7 +60,7 @@ class Watch:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
         is_users = isinstance(script, str) and not locations.is_installed(script)
         is_child = is_forked or "--multiprocessing-fork" in sys.orig_argv
-        if (is_users or "LOCAL_RANK" in os.environ) and not is_child:
+        if not is_child and (is_users or ("LOCAL_RANK" in os.environ and not _parent_is_watched())):
             self.start()
         else:
             self._gate.watch(self._before_call)
@@ -103,6 +107,9 @@ class Watch:
         self._history.clock.leave_out(pause_ns)
         self._pace.moved_ns = now = monotonic_ns()
         self._history.hold(ring.WINDOW, now, 2**63 if is_open else 0)
+        if self._monitor and self._has_profiler:
+            self._pace.expect_pause()
+            self._guarded(self._beat)  # The profiler may hold the GIL.
 
     def close(self, in_order: bool) -> None:
         """`in_order`: the job has not ended by an exception, such as a collective's timeout."""
@@ -188,3 +195,12 @@ class Watch:
 
     def _on_error(self, error: Exception) -> None:
         self._journal.error("watching the job", error)
+
+
+def _parent_is_watched() -> bool:
+    """A rank's own servers, such as the compiler's, inherit the rank's variables."""
+    try:
+        files = map(os.path.realpath, glob.glob(f"/proc/{os.getppid()}/fd/*"))
+        return any(file.endswith(layout.PULSE_SUFFIX) for file in files)
+    except OSError:
+        return False

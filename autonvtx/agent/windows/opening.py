@@ -28,7 +28,8 @@ class Windows:
     ) -> None:
         self._schedule, self._captures, self._gate = schedule, captures, gate
         self._sampling, self._identity, self._journal = sampling, identity, journal
-        # Given whether a window is open now, and for how long the change has paused the job.
+        # Called before and after each change, with whether a window is open or changing, and for
+        # how long the change has paused the job.
         self.on_change: Callable[[bool, int], None] = lambda is_open, pause_ns: None
         self._is_open = False  # The schedule has a window open, and this process is selected.
         self._finished = 0  # how many steps have finished inside it
@@ -71,6 +72,7 @@ class Windows:
 
     def _apply(self, changes: list[Change], number: int) -> None:
         for change in changes:
+            self.on_change(True, 0)
             began_ns = monotonic_ns()
             if change.state == "past":
                 self._log(change, step=number)

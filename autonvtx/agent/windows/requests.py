@@ -8,7 +8,7 @@ from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.steps.counter import Step
 from autonvtx.agent.windows.schedule import Schedule
 from autonvtx.plan import Window
-from autonvtx.run_folder import requests
+from autonvtx.run_folder import incidents, requests
 
 
 class Requests:
@@ -37,8 +37,14 @@ class Requests:
         while self._known < len(windows := self._windows):
             window = windows[self._known]
             self._known += 1
+            if step.ordinal == 1 and self._is_automatic(window):
+                continue  # It was for a slowdown of an earlier attempt.
             if step.ordinal > 1 and step.position(window) > window.first:
                 text = f"the request for steps {window} reached some processes late"
                 self._journal.note("request", text, failure=True)
             if step.position(window) <= (window.last or 0):
                 self._schedule.add(window)
+
+    def _is_automatic(self, window: Window) -> bool:
+        captures = incidents.settled(self._journal.folder, "auto")
+        return any(facts.get("window") == str(window) for facts in captures)

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import time
 
 import pytest
 
@@ -13,7 +14,7 @@ from autonvtx.run_folder import requests
 from tests.support.jobs import AUTONVTX, PYTHON
 from tests.support.needs import LOOPBACK
 from tests.support.nsys_tool import captured, on_path
-from tests.support.stepping import as_ranks
+from tests.support.stepping import WITH_RULES, as_ranks, train, write_stepping_job
 from tests.support.watching import line_of, report_of
 
 TWO_RANKS = """
@@ -117,6 +118,30 @@ def test_ranks_share_each_capture_and_captures_are_spaced_and_capped(tmp_path):
     assert [window.first // 300 for window in windows[:2]] == [1, 2]
     gaps = [b.first - a.last for a, b in itertools.pairwise(windows)]
     assert all(gap >= least for gap, least in zip(gaps, (100, 200, 400, 800), strict=True))
+
+
+def test_a_restart_neither_hides_a_slowdown_nor_repeats_an_earlier_capture(job):
+    write_stepping_job(job)
+    (job.folder / "control").mkdir()
+    for slow_from in (900, 200):
+        rank = Rank(job.folder)
+        for step in range(1, 1000):
+            rank.step(step, 2e8 if step >= slow_from else 1e8)
+    assert [window.first // 100 for window in requests.read(str(job.folder))] == [9, 2]
+    earlier = ["sh", "-c", 'cp control/* run/control; exec "$@"', "sh"]
+    job.run(*WITH_RULES, "--watch", "--", *earlier, *train(300))
+    assert job.events("window") == []
+
+
+def test_a_profilers_start_or_stop_gets_more_time_than_a_step():
+    pace, patience = Pace(None), []
+    for step in range(1, 7):
+        if step == 3:
+            pace.expect_pause()
+        patience.append(pace.patience_ns // 10**9)
+        pace.unseen.append(Lap(step, step, 10**8, time.monotonic_ns(), False))
+        pace.take()
+    assert patience == [300, 20, 320, 320, 320, 20]
 
 
 def test_auto_implies_watch_and_a_smaller_limit():

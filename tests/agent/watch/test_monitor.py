@@ -56,6 +56,33 @@ def test_the_job_sees_no_thread_no_warning_and_no_lost_signal(job):
     assert len(list(job.out.glob("processes/*.pulse"))) == 1
 
 
+FORKING = """
+import glob, multiprocessing, os, subprocess, sys, time
+
+def work():
+    pass
+
+def train_step():
+    work()
+
+if __name__ == "__main__":
+    while not glob.glob("run/processes/*.life"):  # The monitor writes it.
+        train_step()
+        time.sleep(0.005)
+        os.wait() if os.fork() else os._exit(0)
+    worker = multiprocessing.get_context("spawn").Process(target=os.getpid)
+    worker.start()
+    worker.join()
+    subprocess.run([sys.executable, "-c", "pass"])
+"""
+
+
+def test_constant_forks_leave_the_monitor_its_turn_and_idle_children_leave_no_files(job):
+    write_stepping_job(job).write("forking.py", FORKING)
+    job.run(*WITH_RULES, "--watch", "--", "env", "LOCAL_RANK=0", "python", "forking.py", timeout=60)
+    assert len(list(job.out.glob("processes/*.jsonl"))) == 1
+
+
 def test_uninstall_ends_the_thread(job):
     program = (
         "import autonvtx, os; threads = lambda: len(os.listdir('/proc/self/task'))\n"
