@@ -16,6 +16,7 @@ from autonvtx.agent.sinks.sink import Prepare, Sink, prepare_all
 from autonvtx.agent.steps.counting import Counting
 from autonvtx.agent.steps.marks import mark_probe
 from autonvtx.plan import Plan
+from autonvtx.run_folder import incidents
 
 # Ranges that may span an `await`, a `yield` or a change of thread.
 OVERLAPPING_SHAPES = ("coroutine", "returns coroutine", "async generator", "context")
@@ -43,7 +44,7 @@ class ProbeMaker:
         made = [binding.observer for binding in site.bindings]
         for index, binding in site.selected():
             if not self._selectors[index].pack or index >= len(self._plan.rules):
-                self._journal.event_once("called", selector=index)
+                self._journal.event_once("called", self._is_no_news(index), selector=index)
             if index >= len(self._plan.rules):
                 made.append(self._mark_probe(site, index, binding))
         return [probe for probe in made if probe]
@@ -73,6 +74,15 @@ class ProbeMaker:
 
     def error(self, error: Exception) -> None:
         self._journal.error("preparing a range", error)
+
+    def _is_no_news(self, index: int) -> bool:
+        """A long job has new loader workers each epoch. Only the first leaves files for a call."""
+        if self._journal.is_open or not self._plan.settings.watch:
+            return False
+        try:
+            return not incidents.claim(self._journal.folder, f"called-{index}", 1, bool)
+        except OSError:
+            return False
 
     def _mark_probe(self, site: Site, index: int, binding: Binding) -> Probe | None:
         source, mark = self._marks[index - len(self._plan.rules)]

@@ -42,9 +42,10 @@ class Level:
         self._baseline: list[int] = []
         self._block: list[Lap] = []
         self._apart: list[Lap] = []  # the latest blocks that are all slower, or all faster
-        self._direction = 0
+        self._direction = self._previous_ns = 0
 
     def add(self, lap: Lap) -> Slowdown | None:
+        self._previous_ns = lap.ns
         self._block.append(lap)
         if len(self._block) < _BLOCK:
             return None
@@ -80,12 +81,13 @@ class Level:
         self.deviation_ns = 1.4826 * _median(abs(time - usual) for time in times)
 
     def spike_in(self, lap: Lap) -> float:
-        """How far it is over the usual time, or 0 if that is not far."""
+        """How far it is over the usual time, or 0 if that is not far. Call this before `add`."""
         if self.usual_ns is None:
             return 0
         least = max(_SPIKE_GROWTH * self.usual_ns, _SPIKE_DEVIATIONS * self.deviation_ns)
-        extra = lap.ns - self.usual_ns
-        return extra if extra > max(least, _LEAST_SPIKE_NS) else 0
+        # Over the step before too, or a slowdown would be a row of spikes until it is learnt.
+        rise = lap.ns - max(self.usual_ns, self._previous_ns)
+        return lap.ns - self.usual_ns if rise > max(least, _LEAST_SPIKE_NS) else 0
 
 
 class Spikes:

@@ -67,7 +67,9 @@ class Stalls:
             return
         self._is_bystander = any(process.has_steps for process in job.members)
         stall = diagnose(job)
-        if stall is None:
+        # Long evaluations must not use up the announcements that a real hang will need.
+        is_scarce = self._claim and len(self._claim.earlier) >= _MOST_STALLS // 2
+        if stall is None or (is_scarce and not (stall.suspects or self._told)):
             self.end(monotonic_ns())
         elif self._told and not (stall.suspects and not self._told.suspects):
             pass

@@ -14,7 +14,7 @@ from autonvtx.report.summary import Group, Summary
 from autonvtx.report.wording import counted, duration, number_list, table
 
 _MOST_SPANS, _MOST_PHASES, _WIDTH = 8, 5, 100
-_NOT_STORED = "its steps are not stored, as the job ended first or has yet to reach them"
+_NOT_STORED = "nothing to compare: this attempt has no ranges of those steps, or of a baseline"
 
 
 def history_sections(summary: Summary) -> list[list[str]]:

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from autonvtx.agent.watch.detectors import Level, Spikes
+from autonvtx.agent.watch.detectors import Level, Slowdown, Spikes
 from autonvtx.agent.watch.pace import Lap
 
 STEP_NS = 100_000_000
@@ -54,6 +54,12 @@ def test_one_slowdown_is_one_alarm_with_its_first_step_and_size():
     ((_, slowdown),) = alarms(times)
     assert slowdown.since.number == 207
     assert slowdown.after_ns / slowdown.before_ns == pytest.approx(2, 0.05)
+
+
+def test_the_first_steps_of_a_slowdown_are_no_steady_spike():
+    for seed in range(100):
+        times = (t * (1.5 if at >= 200 else 1) for at, t in enumerate(series(seed, 300, 0.05, 0)))
+        assert [type(each) for _, each in alarms(times)] == [Slowdown]
 
 
 def test_a_creep_is_caught_and_so_is_a_slowdown_after_a_speed_up():
