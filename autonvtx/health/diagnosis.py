@@ -15,6 +15,7 @@ from autonvtx.health.states import ALIVE, DEAD, ENDED, SILENT, STOPPED, Job, Sta
 
 _PLANNED_PHASES = ("checkpoint", "evaluation", "compile")
 _WAITING_CODE = re.compile(r"/torch/distributed/|/deepspeed/comm/|/ray/_private/worker\.py")
+_SPAWN = "/torch/multiprocessing/spawn.py"
 _MOST_GROUPS = 4
 _KILLING_NS = 3 * 10**9  # Ranks that died within this time of each other were killed together.
 _BY_CONDITION = {
@@ -124,6 +125,8 @@ def _suspects(
         return "without --watch, a long checkpoint looks the same", []
     at_work = set(working)
     ranks = [each for each in involved if each.answers and not _waits_for_workers(each)]
+    if not ranks:
+        return "it waits for workers, and none is seen at work", []
     waiting = [each for each in ranks if each not in at_work]
     if is_planned and not waiting:
         return "none waits for another, so it may only be long", []
@@ -165,7 +168,9 @@ def _waits(process: State, quiet_ns: int) -> bool:
 
 def _waits_for_workers(process: State) -> bool:
     in_range = bool(process.ranges) and process.ranges[-1].name == "ray.get"
-    return in_range or "/ray/_private/worker.py" in _innermost_file(process)
+    frames = process.snapshot.frames if process.snapshot else ()
+    has_spawned = any(f.function == "join" and f.file.endswith(_SPAWN) for f in frames)
+    return in_range or has_spawned or "/ray/_private/worker.py" in _innermost_file(process)
 
 
 def _innermost_file(process: State) -> str:

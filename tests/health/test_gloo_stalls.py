@@ -111,3 +111,27 @@ def test_a_rank_that_never_comes_back_is_named_also_after_the_kill(job, fault, w
     assert (finding["ranks"], finding["steps"]) == ([1], [4])
     assert words in finding["text"]
     assert "step 4 (unfinished" in job.autonvtx("report", job.out).stdout
+
+
+SPAWNING = """
+import os, time, torch
+
+def main(rank):
+    if rank == 1:
+        time.sleep(600)  # late
+    store = "file://" + os.path.abspath("store")
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+
+
+def test_a_child_that_misses_the_rendezvous_is_blamed_and_not_its_parent(job):
+    script = job.write("spawning.py", SPAWNING)
+    options = ("--stall-after", "4", "--", "python", "spawning.py")
+    run = Watched(job, *options, before=[LOOPBACK])
+    run.wait_for(line_of(script, "# late"))
+    message = run.stderr.rpartition("autonvtx: stall: ")[2]
+    run.kill()
+    assert line_of(script, "# late") in line(message, "suspect: ")

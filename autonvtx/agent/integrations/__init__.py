@@ -11,6 +11,7 @@ ENTRY_POINTS = {
     "torch._dynamo": f"{__name__}.pytorch:keep_out_of_dynamo",
     "torch._dynamo.compiled_autograd": f"{__name__}.pytorch:keep_out_of_compiled_autograd",
     "torch.distributed.distributed_c10d": f"{__name__}.pytorch:ask_process_group_for_rank",
+    "torch.multiprocessing.spawn": f"{__name__}.pytorch:watch_spawned_ranks",
     "torch.nn.modules.module": f"{__name__}.pytorch:name_modules",
     "torch.optim": f"{__name__}.trials:watch_for_trials",
     "torch.optim.optimizer": f"{__name__}.pytorch:reach_existing_optimizers",

@@ -13,6 +13,12 @@ def ask_process_group_for_rank(core: Core, c10d: Any) -> None:
     core.find_rank_with(lambda: c10d.get_rank() if c10d.is_initialized() else None)
 
 
+def watch_spawned_ranks(core: Core, spawn: Any) -> None:
+    """A child's watch begins with its first patched call, and it may hang in the rendezvous."""
+    if core.plan.settings.watch and hasattr(spawn, "_wrap"):
+        core.patches.observe(spawn, "_wrap", lambda args: None)
+
+
 def name_modules(core: Core, module: Any) -> None:
     if core.plan.settings.modules:
         from autonvtx.agent.integrations.modules.forward import ForwardRanges
