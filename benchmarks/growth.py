@@ -22,14 +22,16 @@ for name, function in list(vars(importlib.import_module(sys.argv[1])).items()):
     name.startswith("f") and function(1)
 print(time.perf_counter() - start)
 """
-MILLION_STEPS = """
+# Its argument is the thousands of steps. It prints the peak MB of the first tenth, and of all.
+MANY_STEPS = """
+import sys
 def work(): pass
 def step(): work(); work()
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * 4096 / 2**20
 peaks = []
 for _ in range(1000):
-    for _ in range(1000): step()
+    for _ in range(int(sys.argv[1])): step()
     peaks.append(resident())
 print(max(peaks[:100]), max(peaks))
 """
@@ -55,7 +57,7 @@ def rows(quick):
     measure = "Patching and first calling 10,000 functions, beside 1,000"
     yield Row(measure, many / few, detail=f"{many:.2f} s beside {few:.2f}; linear is 10x")
 
-    early, late = map(float, output_of(sys.executable, "-c", MILLION_STEPS, env=on).split())
+    early, late = map(float, output_of(sys.executable, "-c", MANY_STEPS, 1000, env=on).split())
     check_agent_worked("many")
     measure = "Peak memory over a million recorded steps, beside the first 100,000"
     yield Row(measure, late / early, detail=f"{late:.1f} MB beside {early:.1f}")

@@ -7,6 +7,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from benchmarks.growth import MANY_STEPS
 from benchmarks.report_scale import measure
 from benchmarks.support import (
     JOBS,
@@ -21,17 +22,6 @@ from tests.support.watched_runs import Rank, write_watched_run
 
 LOOPBACK = REPOSITORY / "tests/support/loopback"
 RING_MB = 64
-LONG_LIFE = """
-def work(): pass
-def step(): work(); work()
-def resident():
-    return int(open("/proc/self/statm").read().split()[1]) * 4096 / 2**20
-peaks = []
-for _ in range(1000):
-    for _ in range(5000): step()
-    peaks.append(resident())
-print(max(peaks[:100]), max(peaks))
-"""
 
 
 def rows(quick):
@@ -77,9 +67,11 @@ def _long_life():
     Path("long.yaml").write_text(
         "rules: [{target: __main__:work, category: data}]\nstep: __main__:step"
     )
-    Path("long.py").write_text(LONG_LIFE)
+    Path("long.py").write_text(MANY_STEPS)
     options = ("--watch", "--rules", "long.yaml", "--out", "long")
-    early, late = map(float, output_of(*RUN, *options, "--", sys.executable, "long.py").split())
+    early, late = map(
+        float, output_of(*RUN, *options, "--", sys.executable, "long.py", 5000).split()
+    )
     check_agent_worked("long")
     measured = "Peak memory over five million watched steps, beside the first tenth"
     yield Row(measured, late / early, 1.1, f"{late:.1f} MB beside {early:.1f}")
