@@ -153,6 +153,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "roles": parse_roles,
     "discrete": parse_switch,
     "modules": parse_modules,
+    "gpu_time": parse_switch,
     "shapes": parse_switch,
     "sample": parse_switch,
     "watch": parse_switch,

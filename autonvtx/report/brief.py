@@ -68,6 +68,7 @@ def _phases(group: Group) -> list[str]:
     time = overview.step_time(group)
     per_step = ", mean per step" if time else ""
     median = f"; median step {duration(time.median_ns)}" if time else ""
+    on_stream = [f"{row.name} {duration(row.mean_ns)}" for row in overview.stream_rows(group)]
     between = overview.between_steps(group)
     rows = [
         [row.name, duration(row.mean_ns), percent(row.mean_ns, row.whole_ns)]
@@ -77,6 +78,7 @@ def _phases(group: Group) -> list[str]:
         f"host time by phase{role}{per_step} ({overview.extent(group)}{median}):",
         *(f"  {line}" for line in table(rows)),
         *([f"  {between}"] if between else []),
+        *([f"  On the GPU's stream: {', '.join(on_stream)}"] if on_stream else []),
     ]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autonvtx.report import noise
-from autonvtx.report.breakdown import BETWEEN, HOST
+from autonvtx.report.breakdown import BETWEEN, HOST, STREAM
 from autonvtx.report.gpu import BUSY, EXPOSED, IDLE
 from autonvtx.report.gpu_idle import IN_WORDS
 from autonvtx.report.gpu_tables import place_of, what_waits
@@ -53,6 +53,7 @@ class Comparison:
     step: Change  # with the gap before it
     median: Change
     phases: list[Change]  # They add up to `step`, but for GAP.
+    stream: list[Change]  # with `--gpu-time`
     gpu: list[Change]
     ranges: list[Change]  # by own host time; those that changed most
     kernels: list[Change]  # and copies, likewise
@@ -87,6 +88,7 @@ def compare(before: Group, after: Group) -> Comparison:
     host = _changes(phases, old.phase, new.phase)
     if with_gaps and (before.has_gaps or after.has_gaps):
         host.append(_change(GAP, old.gap(), new.gap()))
+    stream = _changes(phases, old.stream, new.stream) if before.stream and after.stream else []
     gpu, kernels, waits = [], [], []
     if before.has_gpu and after.has_gpu:
         gpu = _changes([GPU_STEP_TIME, *phases, *_GPU_SUMS], old.gpu, new.gpu)
@@ -94,7 +96,7 @@ def compare(before: Group, after: Group) -> Comparison:
         waits = _most_moved(old.waits | new.waits, old.wait, new.wait, _MOST_WAITS)
     ranges = _most_moved(old.labels | new.labels, old.range, new.range, _MOST_RANGES)
     median = _median(before, after)
-    return Comparison(before, after, step, median, host, gpu, ranges, kernels, waits)
+    return Comparison(before, after, step, median, host, stream, gpu, ranges, kernels, waits)
 
 
 def _most_moved(
@@ -156,6 +158,11 @@ class _Costs:
             times = times + np.nansum(group.by_step(measure), axis=1)
         steps = group.counted & ~np.isnan(busy[:, 0])
         return Series(group.numbers[steps], times[steps])
+
+    def stream(self, name: str) -> Series:
+        table = self._group.by_step(STREAM)
+        steps = self._steps & ~np.isnan(table[:, 0])
+        return Series(self._group.numbers[steps], self._column(table, name)[steps])
 
     def kernel(self, name: str) -> Series:
         return self._mean_over_gpus(self.kernels.get(name, Counter()))

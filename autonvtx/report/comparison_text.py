@@ -53,6 +53,7 @@ def _role(comparison: Comparison) -> Iterator[list[str]]:
     rows = []
     for title, changes in (
         (f"Host time{per_step}", totals + comparison.phases),
+        (f"Stream time{per_step}", comparison.stream),
         (f"GPU time{per_step}", comparison.gpu),
         (f"Kernels and copies{per_step}", comparison.kernels),
         (f"Host waits{per_step}", comparison.waits),

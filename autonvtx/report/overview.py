@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autonvtx.report.breakdown import BETWEEN, HOST
+from autonvtx.report.breakdown import BETWEEN, HOST, STREAM
 from autonvtx.report.gpu import ALL_COMMUNICATION, ALL_COMPUTE, BUSY, EXPOSED, IDLE
 from autonvtx.report.gpu_idle import IN_WORDS
 from autonvtx.report.model import Array
@@ -92,6 +92,16 @@ def without_gradients(group: Group) -> str | None:
 def host_rows(group: Group) -> list[Row]:
     """The phases that took host time. They add up to the step."""
     return _phase_rows(group, HOST, float(group.mean(HOST).sum()))
+
+
+def stream_rows(group: Group) -> list[Row]:
+    """With `--gpu-time`. They add up to the step and the gap before it."""
+    return _phase_rows(group, STREAM, float(group.mean(STREAM).sum())) if group.stream else []
+
+
+def rows_by_clock(group: Group) -> dict[str, list[Row]]:
+    tables = {"Host": host_rows(group), "Stream": stream_rows(group), "GPU": gpu_rows(group)}
+    return {clock: rows for clock, rows in tables.items() if rows}
 
 
 def gpu_rows(group: Group) -> list[Row]:

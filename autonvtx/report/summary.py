@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,7 @@ from autonvtx.report.breakdown import (
     CALLS,
     HOST,
     OWN,
+    STREAM,
     Breakdown,
     Totals,
     break_down,
@@ -29,6 +30,7 @@ from autonvtx.report.own_times import OwnByStep
 from autonvtx.report.phases import OTHER, in_order
 from autonvtx.report.progress import with_progress
 from autonvtx.report.readers.life_rows import Life, life_of
+from autonvtx.report.readers.stream_times import on_stream
 from autonvtx.run_folder.layout import NO_STEP
 
 CONTROLLER = "controller"
@@ -61,6 +63,7 @@ class Group:
     origin: int  # the Unix time from which `starts` count
     calls: Counter[Label]  # in the counted steps and between them, over all ranks
     gpu_work: GpuWork
+    stream: Group | None = None  # with `--gpu-time`: the same, but its HOST time is stream time
 
     @property
     def has_steps(self) -> bool:
@@ -168,10 +171,28 @@ def summarise(recording: Recording, precision: DTypeLike = np.float64) -> Summar
     if not by_role and not helpers:
         raise UsageError("\n".join([*recording.warnings, f"{recording.name} holds no ranges"]))
     groups = [_group(role, members, totals) for role, members in (by_role or helpers).items()]
+    groups = [_with_stream_time(group, precision) for group in groups]
     groups.sort(key=lambda group: (not group.has_steps, group.role != CONTROLLER))
     for row in totals.steady.values():  # A call that began earlier counts if it is the only one.
         row[CALLS] = max(row[CALLS], 1)
     return Summary(recording, groups, _most_own_first(totals.steady), _most_own_first(totals.whole))
+
+
+def _with_stream_time(group: Group, precision: DTypeLike) -> Group:
+    totals, members = Totals(), []
+    for process in group.processes:
+        if (timed := on_stream(process)) is None:
+            return group
+        members.append(break_down(timed, [], totals, len(group.processes) == 1, precision))
+    stream = _group(group.role, members, totals)
+    times = stream.tables[HOST] + np.nan_to_num(stream.tables[BETWEEN])
+    _, ours, theirs = np.intersect1d(group.numbers, stream.numbers, return_indices=True)
+    table = np.full(group.tables[HOST].shape, np.nan, precision)
+    table[:, ours] = 0 * times[:, theirs, -1:]  # Only what a rank did not time stays unknown.
+    for at, phase in enumerate(stream.phases):
+        place = group.phases.index(phase if phase in group.phases else OTHER)
+        table[:, ours, place] += times[:, theirs, at]
+    return replace(group, tables={**group.tables, STREAM: table}, stream=stream)
 
 
 def _most_own_first(totals: dict[Label, Array]) -> list[tuple[Label, Array]]:

@@ -18,6 +18,7 @@ CONTROL = "control"
 EVENTS_SUFFIX = ".jsonl"
 PROGRESS_SUFFIX = ".progress"
 RANGES_SUFFIX = ".ranges"
+STREAM_SUFFIX = ".stream"
 SAMPLES_SUFFIX = ".samples"
 MILESTONES_SUFFIX = ".milestones"
 # Under `--watch`.

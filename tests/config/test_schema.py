@@ -65,6 +65,7 @@ SAMPLES = {
     **dict.fromkeys(("subclasses", "outermost", "enabled"), SWITCH),
     **dict.fromkeys(("builtin", "discrete", "shapes", "sample", "watch", "strict"), SWITCH),
     "stall_after": ([90, 0.5, "30"], [0, [1]]),
+    "gpu_time": SWITCH,
 }
 
 

@@ -6,8 +6,9 @@ import sqlite3
 
 import pytest
 
-from autonvtx.launch.gpu_check import timelines, verdicts
+from autonvtx.launch.gpu_check import stream_times, timelines, verdicts
 from autonvtx.launch.gpu_check.cases import GRAPH_STEP, SPINS_FOR_EACH_STEP, Case
+from tests.report.builders import RunFolder
 
 SCHEMA = """
 CREATE TABLE StringIds (id, value);
@@ -15,11 +16,11 @@ CREATE TABLE NVTX_EVENTS (
     start, end, eventType, text, textId, int64Value, category, domainId, globalTid
 );
 CREATE TABLE CUPTI_ACTIVITY_KIND_RUNTIME (start, correlationId, globalTid);
-CREATE TABLE CUPTI_ACTIVITY_KIND_KERNEL (shortName, correlationId, globalPid);
+CREATE TABLE CUPTI_ACTIVITY_KIND_KERNEL (shortName, correlationId, globalPid, start, end);
 INSERT INTO StringIds VALUES (1, 'spin_kernel'), (2, 'step');
 """
 PROCESS, OTHER = 7 << 24, 8 << 24
-STRAY = f"INSERT INTO CUPTI_ACTIVITY_KIND_KERNEL VALUES (1, 0, {PROCESS})"
+STRAY = f"INSERT INTO CUPTI_ACTIVITY_KIND_KERNEL VALUES (1, 0, {PROCESS}, 0, 0)"
 
 
 def add_rank(database, process, delay=0):
@@ -37,7 +38,7 @@ def add_rank(database, process, delay=0):
             start, thread = next(clock), main + (phase == "backward")
             for launch in itertools.islice(clock, step * each):
                 insert("CUPTI_ACTIVITY_KIND_RUNTIME", launch, number := next(ids), thread)
-                insert("CUPTI_ACTIVITY_KIND_KERNEL", 1, number, process)
+                insert("CUPTI_ACTIVITY_KIND_KERNEL", 1, number, process, 0, 3_000_000)
             insert("NVTX_EVENTS", start, next(clock), 59, "call", None, None, category, 1, main)
         insert("NVTX_EVENTS", step_start, next(clock), 60, None, 2, step, None, 2, main)
 
@@ -130,3 +131,20 @@ def test_a_trace_of_torchs_is_judged_alike(tmp_path):
         "spin_kernel(long) was launched outside every step",
         "optimizer of step 1 has 2 slow kernels, not 3",
     ]
+
+
+@pytest.mark.parametrize(("backward", "faults"), [(26, 0), (20, 1), (40, 1)])
+def test_stream_time_is_set_beside_the_kernels_of_the_same_steps(
+    export, tmp_path, backward, faults
+):
+    run = RunFolder(tmp_path)
+    steps = [
+        [("forward", 9), ("backward", 18), ("optimizer", 27)],
+        [("forward", 12), ("backward", backward), ("optimizer", 36)],
+    ]
+    run.process().on_stream(steps, first=3)
+    found, figures = stream_times.compare(run.write(), timelines.from_export(export), [3, 4])
+    assert found == ["--gpu-time and nsys differ in backward of step 4"] * faults
+    assert (
+        f"step 4: forward 12.0 ms (nsys 12.0), backward {backward}.0 ms (nsys 24.0)" in figures[1]
+    )

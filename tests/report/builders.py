@@ -22,7 +22,7 @@ class RecordedProcess:
     def __init__(self, pid, host, boot, exited, identity):
         self.pid, self.host, self.boot, self.exited = pid, host, boot, exited
         self.progress, self._samples = Progress(), b""
-        self._milestones = []
+        self._milestones, self._stream = [], b""
         self.events, self._records, self._labels = [], [], {}
         self.event("process", host=host, pid=pid, tool="record", wall_ns=EPOCH, python="3.11")
         self.event("identity", **identity)
@@ -58,6 +58,17 @@ class RecordedProcess:
             self.step(number, begin, now)
         return now
 
+    def on_stream(self, steps, first=1, start=0, clock=0):
+        """What `--gpu-time` stores of such steps, with a GPU's clock that is off by `clock`."""
+        timed = RecordedProcess(self.pid, self.host, self.boot, False, {})
+        timed.steps(steps, first, start)
+        self.events += [{**e, "event": "stream label"} for e in timed.events if "category" in e]
+        self.event("stream file", bytes=2**20)
+        for begin, end, _, step, _, label in timed._records:
+            is_step = label == timed._records[-1][-1]
+            times = (begin + ns(clock), end + ns(clock), begin)
+            self._stream += layout.RANGE.pack(*times, step if is_step else NO_STEP, 0, label)
+
     def sampled(self, seen, wrappers=(), modules=None):
         """`seen` is a start, an end and a stack for each sample, in order of time.
 
@@ -89,6 +100,8 @@ class RecordedProcess:
         stem.with_suffix(".progress").write_bytes(layout.PROGRESS.pack(*self.progress))
         if self._samples:
             stem.with_suffix(".samples").write_bytes(self._samples)
+        if self._stream:
+            stem.with_suffix(".stream").write_bytes(self._stream)
         if self._milestones:
             stem.with_suffix(".milestones").write_bytes(b"".join(self._milestones))
         records = sorted(self._records, key=lambda record: record[1])

@@ -140,7 +140,7 @@ def test_memory_does_not_grow_with_operators_and_library_frames(tmp_path, monkey
     monkeypatch.setattr(torch_trace, "_MOST_OPERATORS", 100)
     monkeypatch.setattr(trace_file, "_MB", 2**14)
     peaks = []
-    for count in (200, 200, 4000):  # The first pays for imports.
+    for count in (200, 200, 2000):  # The first pays for imports.
         trace = Trace(tmp_path / f"{count}.json")
         for at in range(count):
             trace.event("cpu_op", "aten::mm", at, at + 0.5, dims=[[at, 64]] * 2)

@@ -24,6 +24,18 @@ def may_come() -> bool:
     return bool(built_for or _loaded_driver())
 
 
+def torch_and_own_device() -> tuple[Any, int] | None:
+    """torch.cuda, and the current GPU or else the first one on which the job has a context."""
+    if (cuda := _torch_cuda()) is None:
+        return None
+    devices, current = _devices(cuda), cuda.current_device()
+    return cuda, current if not devices or current in devices else devices[0]
+
+
+def is_capturing(cuda: Any) -> bool:
+    return not _devices_to_wait_for(cuda)
+
+
 def wait(is_ending: bool = False) -> bool:
     """Lets queued work finish. Returns False if it gave up."""
     # After a crash a GPU may be stuck in a collective whose peer has died. A crash that the script

@@ -39,6 +39,7 @@ def install(
     stall_after: float | None = None,
     tool: str | None = None,
     out: str | os.PathLike[str] | None = None,
+    gpu_time: bool | None = None,
 ) -> Path | None:
     """Instruments this process from now on, with the options of `autonvtx run`.
 

@@ -36,6 +36,7 @@ from autonvtx.nsys.options import ours_takes_only_part
 from autonvtx.plan import USER_STEP_PRIORITY, Plan
 
 if TYPE_CHECKING:
+    from autonvtx.agent.profilers.stream_timer import StreamTimer
     from autonvtx.agent.sinks.recorder.history import History
     from autonvtx.agent.watch.watch import Watch
 
@@ -65,7 +66,9 @@ class Session:
         self.counter: StepCounter = StepCounter(journal, priority)
         self.counting = Counting(plan, self.counter, gate, identity, journal)
         self._history = [_history(journal)] if settings.watch else []
-        gate.reset(ProbeMaker(plan, self.sinks, self._history, self.counting, journal))
+        self._timers = [_stream_timer(gate, journal)] if settings.gpu_time else []
+        always = [*self._history, *self._timers]
+        gate.reset(ProbeMaker(plan, self.sinks, always, self.counting, journal))
         self._gc_ranges = GcRanges(self.sinks, identity, journal)
         # They go with the built-in ranges.
         if self.sinks and any(rule.selector.pack for rule in plan.rules):
@@ -116,10 +119,12 @@ class Session:
             self._milestones.step_begins,
             self._step_ranges.step_begins,
             *([watch.step_begins] if watch else ()),
+            *(timer.step_begins for timer in self._timers),
             *([sampling.step_range_has_begun] if sampling.may_need_anchors else ()),
             self._progress.step_begins,
         )
         counter.on_end = (
+            *(timer.step_ends for timer in self._timers),
             *([watch.step_ends] if watch else ()),
             self._step_ranges.step_ends,
             self.attempts.step_ends,
@@ -148,6 +153,8 @@ class Session:
         self._gc_ranges.close()
         self.control.is_final = not threading.main_thread().is_alive()
         self.counting.close()
+        for timer in self._timers:
+            timer.close()
         self.leave_windows()
         self.sampling.stop()
         has_raised = hasattr(sys, "last_value") and self.control.is_final
@@ -166,7 +173,7 @@ class Session:
         self.journal.close()
         if self.watch:
             self.watch.abandon()
-        for sink in (*self.sinks, *self._history):
+        for sink in (*self.sinks, *self._history, *self._timers):
             sink.abandon()
 
     def _is_training(self) -> bool:
@@ -183,3 +190,9 @@ def _priority_of_users_rule(plan: Plan) -> float:
     """A user's step rule is in charge even before its first call."""
     priorities = (source.priority for source in plan.step_sources)
     return next((each for each in priorities if each >= USER_STEP_PRIORITY), -math.inf)
+
+
+def _stream_timer(gate: Gate, journal: Journal) -> StreamTimer:
+    from autonvtx.agent.profilers.stream_timer import StreamTimer
+
+    return StreamTimer(journal, lambda: gate.emitting or gate.keeps_history)

@@ -66,9 +66,10 @@ def make_tool(name: str, identity: Identity, journal: Journal) -> tuple[list[Sin
     # nsys loses its last events when a process dies, and the recorder does not.
     settings = journal.plan.settings
     backs_up = name == "nsys" and settings.windows is not None
-    # Samples need the phases, and some tools leave no ranges in the run folder.
+    # Samples and stream times need the phases, and some tools leave no ranges in the run folder.
     goes_elsewhere = name in ("nvtx", "accelerator") or (name, settings.windows) == ("torch", None)
-    backup = [_recorder] if backs_up or (settings.sample and goes_elsewhere) else []
+    needs_phases = settings.sample or settings.gpu_time
+    backup = [_recorder] if backs_up or (needs_phases and goes_elsewhere) else []
     # Under `--watch` the history is the recorder.
     wanted = (
         each for each in (*TOOLS[name], *backup) if not (settings.watch and each is _recorder)

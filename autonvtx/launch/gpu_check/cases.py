@@ -21,6 +21,7 @@ class Case(NamedTuple):
     ranks: int = 1
     shapes: bool = False
     graph: bool = False
+    gpu_time: bool = False
 
 
 _AROUND_GRAPH = [[GRAPH_STEP - 1, GRAPH_STEP], [GRAPH_STEP + 1, GRAPH_STEP + 2]]
@@ -34,4 +35,5 @@ CASES = (
     Case("a CUDA graph's replays", [[5, 6]], graph=True),
     Case("--shapes, windows that meet in a graph capture", _AROUND_GRAPH, shapes=True, graph=True),
     Case("--tool torch --shapes, the same", _AROUND_GRAPH, "torch", shapes=True, graph=True),
+    Case("--gpu-time, beside nsys's kernels", [[5, 6, 7]], "nsys", NVTX_TRIGGER, gpu_time=True),
 )

@@ -14,7 +14,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from autonvtx.common.errors import UnreadableError, UsageError
-from autonvtx.launch.gpu_check import timelines
+from autonvtx.launch.gpu_check import stream_times, timelines
 from autonvtx.launch.gpu_check.cases import Case
 from autonvtx.launch.gpu_check.verdicts import faults_in
 from autonvtx.nsys.environment import NVTX_TRIGGER
@@ -59,12 +59,13 @@ def find_gpu_and_nsys() -> tuple[str, str]:
 
 def try_case(case: Case, nsys: str, on_gpu: bool = True) -> tuple[str, list[str]]:
     """How it went, and what more there is to say."""
+    figures: list[str] = []
     with _scratch() as folder:
         status = _run(command_for(case, nsys, on_gpu), folder, nsys)
         output = _output(folder)
         # The job's own word too, as nsys's status is not always the job's.
         if len(list(folder.glob("finished-*"))) == case.ranks and status is not None:
-            faults = _judge(case, folder, nsys, on_gpu)
+            faults = _judge(case, folder, nsys, on_gpu, figures)
         elif case.ranks > 1 and any(_GPU_IS_TAKEN in line for line in output):
             return SKIPPED, ["this GPU takes only one process at a time"]
         else:
@@ -72,10 +73,10 @@ def try_case(case: Case, nsys: str, on_gpu: bool = True) -> tuple[str, list[str]
         if status:
             faults.append(f"the command exited with status {status}")
         if not faults:
-            return OK, []
+            return OK, figures
         kept = folder.rename(f"{folder}-failed")
     quoted = [f"| {line[:200]}" for line in output[-_MOST_LINES:]]
-    return FAILED, [*faults[:_MOST_LINES], *quoted, f"its files are in {kept}"]
+    return FAILED, [*faults[:_MOST_LINES], *figures, *quoted, f"its files are in {kept}"]
 
 
 def command_for(case: Case, nsys: str, on_gpu: bool) -> list[str]:
@@ -87,6 +88,7 @@ def command_for(case: Case, nsys: str, on_gpu: bool) -> list[str]:
     steps = ",".join(f"{window[0]}-{window[-1]}" for window in case.windows)
     run = [sys.executable, "-m", "autonvtx", "run", "--strict", "--out=run"]
     run += [f"--tool={case.tool}", f"--steps={steps}", *(["--shapes"] if case.shapes else [])]
+    run += ["--gpu-time"] if case.gpu_time else []
     trigger = case.trigger if on_gpu else NVTX_TRIGGER  # The other needs a driver.
     options = [f"--capture-range={trigger}"]
     if case.graph:
@@ -102,7 +104,8 @@ def command_for(case: Case, nsys: str, on_gpu: bool) -> list[str]:
     return [*run, "--", *job]
 
 
-def _judge(case: Case, folder: Path, nsys: str, on_gpu: bool) -> list[str]:
+def _judge(case: Case, folder: Path, nsys: str, on_gpu: bool, figures: list[str]) -> list[str]:
+    """The faults. Adds to `figures` what is worth showing either way."""
     place = folder if case.tool == "auto" else folder / "run" / "reports"
     reports = list(place.glob("*.json" if case.tool == "torch" else "*.nsys-rep"))
     if len(reports) != len(case.windows):
@@ -115,7 +118,10 @@ def _judge(case: Case, folder: Path, nsys: str, on_gpu: bool) -> list[str]:
         return [f"a report cannot be read: {error}"]
     found.sort(key=lambda timeline: sorted(timeline.steps().values()))
     pairs = zip(found, case.windows, strict=True)
-    faults = (fault for each, steps in pairs for fault in faults_in(each, steps, case, on_gpu))
+    faults = [fault for each, steps in pairs for fault in faults_in(each, steps, case, on_gpu)]
+    if case.gpu_time and on_gpu:
+        differences, figures[:] = stream_times.compare(folder / "run", found[0], case.windows[0])
+        faults += differences
     return list(dict.fromkeys(faults))
 
 

@@ -12,7 +12,8 @@ from autonvtx.plan import OWN_DOMAIN, STEP_RANGE
 
 # A global thread or process id holds the process above its lowest 24 bits.
 _KERNELS = """
-    SELECT kernel.globalPid >> 24, value, min(call.start) FROM CUPTI_ACTIVITY_KIND_KERNEL AS kernel
+    SELECT kernel.globalPid >> 24, value, min(call.start), kernel.end - kernel.start
+    FROM CUPTI_ACTIVITY_KIND_KERNEL AS kernel
     JOIN StringIds ON id = kernel.shortName
     LEFT JOIN CUPTI_ACTIVITY_KIND_RUNTIME AS call
         ON call.correlationId = kernel.correlationId
@@ -44,11 +45,15 @@ class Kernel(NamedTuple):
     process: int
     name: str
     launch: float | None  # None if the capture began after it
+    ns: float = 0  # known only from nsys
 
 
 class Timeline(NamedTuple):
     ranges: list[Range]
     kernels: list[Kernel]
+
+    def around(self, process: int, moment: float) -> list[Range]:
+        return [r for r in self.ranges if r.process == process and r.start <= moment <= r.end]
 
     def steps(self) -> dict[int, list[int]]:
         """By process."""

@@ -24,7 +24,7 @@ def _in_ranges(timeline: Timeline, steps: list[int], case: Case) -> Iterator[str
         if found != steps:
             yield f"the report has steps {found}, not {steps}"
     phases = Counter(
-        (each.process, _step(_around(timeline, each.process, each.start)), each.category)
+        (each.process, _step(timeline.around(each.process, each.start)), each.category)
         for each in timeline.ranges
         if each.category in SPINS_FOR_EACH_STEP
     )
@@ -41,9 +41,9 @@ def _in_kernels(timeline: Timeline, steps: list[int], case: Case) -> Iterator[st
         return
     spins: Counter[tuple[int, int, str]] = Counter()
     with_shapes = 0
-    for process, name, launch in timeline.kernels:
+    for process, name, launch, _ in timeline.kernels:
         # By time, not by thread: backward's kernels are launched from autograd's.
-        around = [] if launch is None else _around(timeline, process, launch)
+        around = [] if launch is None else timeline.around(process, launch)
         phase = next((r.category for r in around if r.category in SPINS_FOR_EACH_STEP), None)
         with_shapes += any(each.has_shapes for each in around)
         if (step := _step(around)) is None:
@@ -64,10 +64,6 @@ def _in_kernels(timeline: Timeline, steps: list[int], case: Case) -> Iterator[st
                     yield f"{phase} of step {step} has {count} slow kernels, not {expected}"
     if bool(with_shapes) != case.shapes:
         yield f"{with_shapes} kernels lie in ranges with shapes"
-
-
-def _around(timeline: Timeline, process: int, moment: float) -> list[Range]:
-    return [r for r in timeline.ranges if r.process == process and r.start <= moment <= r.end]
 
 
 def _step(around: list[Range]) -> int | None:

@@ -45,8 +45,13 @@ def findings_of(summary: Summary) -> list[Finding]:
     found: list[Finding] = []
     for group in summary.groups:
         ours = list(overhead(group))
-        about_time = _about_time(group, group is summary.groups[0], ours)
-        found += (_with_share(each, group) for each in (*about_time, *ours))
+        leads = group is summary.groups[0]
+        if group.stream and not group.has_gpu and group.stream.counted.sum() >= FEWEST_STEPS:
+            on_stream = _about_time(group.stream, leads, [])
+            found += (_with_share(_in_stream_time(each), group.stream) for each in on_stream)
+        else:
+            found += (_with_share(each, group) for each in _about_time(group, leads, ours))
+        found += (_with_share(each, group) for each in ours)
     found = without_echoes(found)
     found += (each for group in summary.groups for each in memory_growth(group))
     found = sorted(over_whole_life(found, summary.groups[0]), key=lambda each: -each.total_ns)
@@ -73,6 +78,13 @@ def _checks_of_one_stretch(group: Group) -> tuple[Callable[[Ledger], Iterator[Fi
     is_a_trace = group.has_gpu or all(process.log is None for process in group.processes)
     is_warm_up = (group.warm_up & group.counted).any()
     return (slow_data, gpu_bottlenecks) if is_a_trace and not is_warm_up else ()
+
+
+def _in_stream_time(finding: Finding) -> Finding:
+    if finding.kind == "gc":  # Collections keep the host's times.
+        return finding
+    remedy = remedies.STREAM_OTHER if finding.kind == "unlabelled" else finding.remedy
+    return replace(finding, text=finding.text.replace("host time", "stream time"), remedy=remedy)
 
 
 def _in_doubt(finding: Finding, group: Group) -> Finding:

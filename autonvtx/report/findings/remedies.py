@@ -40,7 +40,10 @@ UNLABELLED_UNSAMPLED = "Sample more steps, with --steps, to get the lines behind
 UNLABELLED_LINES = (
     "Speed those lines up or run them less often; report --format rules gives them ranges."
 )
-GPU_WAIT = "Run with --tool nsys first: GPU time tells the host's own work from a wait."
+STREAM_OTHER = "Run with --tool nsys: it tells GPU work in no phase from a GPU that is idle."
+GPU_WAIT = (
+    "Run with --tool nsys or --gpu-time first: GPU time tells the host's own work from a wait."
+)
 
 _EVALUATE = "Evaluate less often or on fewer batches."
 _PERIODIC = {

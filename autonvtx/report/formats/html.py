@@ -84,7 +84,6 @@ def _roles(
 
 def _role(group: Group, findings: list[Finding], colours: dict[str, str]) -> dict[str, Any]:
     ranks = Ranks(group, findings)
-    tables = {"Host": overview.host_rows(group), "GPU": overview.gpu_rows(group)}
     return {
         "group": group,
         "ranks": ranks,
@@ -92,7 +91,7 @@ def _role(group: Group, findings: list[Finding], colours: dict[str, str]) -> dic
         "time": overview.step_time(group),
         "left_out": overview.left_out(group),
         "notes": [overview.between_steps(group), overview.without_gradients(group)],
-        "tables": {clock: _largest(rows) for clock, rows in tables.items() if rows},
+        "tables": {clock: _largest(rows) for clock, rows in overview.rows_by_clock(group).items()},
         "gpu_tables": list(gpu_tables.tables(group, _MOST_KERNELS, _MOST_WAITS)),
         "timelines": timelines(group, ranks, colours),
         "samples": _samples(group.profile, colours) if group.profile else None,

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from autonvtx import __version__
 from autonvtx.report import attempts, gpu_tables, overview
-from autonvtx.report.breakdown import BETWEEN, CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, TOTAL
+from autonvtx.report.breakdown import BETWEEN, CALLS, GPU_OWN, GPU_TOTAL, HOST, OWN, STREAM, TOTAL
 from autonvtx.report.findings import findings_of
 from autonvtx.report.gpu import GPU_MEASURES
 from autonvtx.report.history.text import history_json
@@ -27,6 +27,7 @@ _STEPS_AT_ONCE = 10_000
 _KEYS = {
     HOST: "host_ns",
     BETWEEN: "host_between_steps_ns",
+    STREAM: "stream_ns",
     NO_GRAD: "host_no_grad_ns",
     NO_GRAD_BETWEEN: "host_no_grad_between_steps_ns",
     **{measure: f"{measure}_ns" for measure in GPU_MEASURES},

@@ -59,11 +59,10 @@ def _group(group: Group, findings: list[Finding]) -> Iterator[str]:
     shown = _ranks_to_show(group, findings)
     names = [group.names[row].removeprefix(f"{group.role} ") for row in shown]
     per_step = " per step" if group.has_steps else ""
-    for clock, rows in (("Host", overview.host_rows(group)), ("GPU", overview.gpu_rows(group))):
-        if rows:
-            yield ""
-            header = [f"{clock} time{per_step}", "mean", "share", *names]
-            yield from table([header, *_cells(rows, shown)], widest=34)
+    for clock, rows in overview.rows_by_clock(group).items():
+        yield ""
+        header = [f"{clock} time{per_step}", "mean", "share", *names]
+        yield from table([header, *_cells(rows, shown)], widest=34)
     if shown:
         yield from _more(len(group.processes) - len(shown), "more rank")
     for each in gpu_tables.tables(group, _MOST_KERNELS, _MOST_WAITS):

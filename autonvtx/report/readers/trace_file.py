@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 from autonvtx.common.errors import UnreadableError
@@ -16,7 +17,7 @@ from autonvtx.report.progress import with_progress
 
 SUFFIXES = (".json", ".json.gz")
 
-_MB = 2**20
+_MB, _CHUNK = 2**20, 2**16
 # Real traces unpack to about 20 times their size.
 MOST_UNPACKED_MB, MOST_TIMES_PACKED, ALWAYS_ALLOWED_MB = 8192, 500, 256
 _HEAD_MB, _LARGEST_EVENT_MB = 4, 16
@@ -48,26 +49,31 @@ class TraceFile:
         """A number with a fraction is a Decimal: a float would blur a Unix time in microseconds."""
         import ijson
 
-        events, since_event = ijson.sendable_list(), 0
-        parser = ijson.items_coro(events, "traceEvents.item")
+        chunks, since_event = self._chunks(), 0
+
+        def read(size: int) -> bytes:
+            nonlocal since_event
+            if (since_event := since_event + _CHUNK) > _LARGEST_EVENT_MB * _MB:
+                raise UnreadableError(f"it has {_LARGEST_EVENT_MB} MB with no event in it")
+            return next(chunks, b"") if size else b""
+
+        try:
+            for event in ijson.items(SimpleNamespace(read=read), "traceEvents.item"):
+                since_event = 0
+                yield event
+        except ijson.JSONError as error:
+            cause = str(error).partition("\n")[0]
+            raise UnreadableError(
+                _CUT_SHORT if "premature" in cause else f"it is not valid JSON ({cause})"
+            ) from None
+
+    def _chunks(self) -> Iterator[bytes]:
+        """Valid UTF-8. They are small, as many events at once keep the garbage collector busy."""
         repair = codecs.getincrementaldecoder("utf-8")("replace").decode
         with self._opened() as file:
-            try:
-                for _ in with_progress(range(0, self._size, _MB), "reading", "MB"):
-                    if text := repair(file.read(_MB).translate(_CONTROLS_TO_SPACES)):
-                        parser.send(text.encode())
-                    since_event = 0 if events else since_event + 1
-                    if since_event > _LARGEST_EVENT_MB:
-                        raise UnreadableError(f"it has {_LARGEST_EVENT_MB} MB with no event in it")
-                    yield from events
-                    events.clear()
-                parser.close()
-            except ijson.JSONError as error:
-                cause = str(error).partition("\n")[0]
-                raise UnreadableError(
-                    _CUT_SHORT if "premature" in cause else f"it is not valid JSON ({cause})"
-                ) from None
-        yield from events
+            for _ in with_progress(range(0, self._size, _MB), "reading", "MB"):
+                text = repair(file.read(_MB).translate(_CONTROLS_TO_SPACES)).encode()
+                yield from (text[at : at + _CHUNK] for at in range(0, len(text), _CHUNK))
 
     def _size_and_tail(self, file: IO[bytes] | gzip.GzipFile) -> tuple[int, bytes]:
         size = self._path.stat().st_size

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from autonvtx.common.messages import printable
-from autonvtx.report.breakdown import BETWEEN, HOST
+from autonvtx.report.breakdown import BETWEEN, HOST, STREAM
 from autonvtx.report.findings import Finding
 from autonvtx.report.formats.page.colours import BETWEEN_STEPS, GPU_IDLE, SMALL_PHASES
 from autonvtx.report.formats.page.packing import rounded
@@ -25,6 +25,7 @@ from autonvtx.report.summary import Group, mean_of_known
 from autonvtx.report.wording import counted
 
 _MOST_COLUMNS, _MOST_PHASES = 200, 14
+_CLOCKS = {"Host": HOST, "Stream": STREAM, "GPU": BUSY}
 
 
 def step_charts(
@@ -32,7 +33,7 @@ def step_charts(
 ) -> dict[str, Any]:
     columns = _columns(group)
     bars, layers = {}, {}
-    for clock in ("Host", "GPU") if group.has_gpu else ("Host",):
+    for clock in (clock for clock, measure in _CLOCKS.items() if measure in group.tables):
         series = _series(group, clock)
         bars[clock] = _bars(group, series, columns, colours)
         if len(group.processes) > 1:
@@ -73,8 +74,7 @@ def _describe(group: Group, steps: Array) -> dict[str, Any]:
 
 def _series(group: Group, clock: str) -> dict[str, Array]:
     """The parts of a step from the bottom up, each as ranks by steps."""
-    measure = HOST if clock == "Host" else BUSY
-    table = group.tables[measure]
+    table = group.tables[_CLOCKS[clock]]
     totals = np.array([np.nansum(table[:, :, phase]) for phase in range(len(group.phases))])
     order = np.argsort(-totals, kind="stable")[: max(1, np.count_nonzero(totals))]
     series = {group.phases[phase]: table[:, :, phase] for phase in sorted(order[:_MOST_PHASES])}
@@ -82,7 +82,7 @@ def _series(group: Group, clock: str) -> dict[str, Array]:
         series[SMALL_PHASES] = _total(table[:, :, phase] for phase in order[_MOST_PHASES:])
     if clock == "GPU":
         series[GPU_IDLE] = group.tables[IDLE].sum(axis=2)
-    elif group.has_gaps:
+    elif clock == "Host" and group.has_gaps:
         series[BETWEEN_STEPS] = group.tables[BETWEEN].sum(axis=2)
     return series
 

@@ -1,0 +1,55 @@
+"""Sets what `--gpu-time` measured beside the kernels that nsys saw in the same steps."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+from autonvtx.launch.gpu_check.cases import SPINS_FOR_EACH_STEP
+from autonvtx.launch.gpu_check.timelines import Timeline
+from autonvtx.run_folder import layout
+from autonvtx.run_folder.reader import read_run
+
+# Stream time is never less than its kernels'. It is more by the job's pauses around its launches.
+_LEAST_SHARE, _MOST_SHARE, _PAUSES_NS = 0.97, 1.1, 5e6
+
+Times = Counter[tuple[int, str]]  # by step and phase
+
+
+def compare(run: Path, timeline: Timeline, steps: list[int]) -> tuple[list[str], list[str]]:
+    """The faults, and the figures."""
+    ours, theirs = _stream_times(run), _kernel_times(timeline)
+    faults, figures = [], []
+    for step in steps:
+        parts = []
+        for phase in SPINS_FOR_EACH_STEP:
+            stream, kernels = ours[step, phase], theirs[step, phase]
+            parts.append(f"{phase} {stream / 1e6:.1f} ms (nsys {kernels / 1e6:.1f})")
+            if not 0 < _LEAST_SHARE * kernels <= stream <= _MOST_SHARE * kernels + _PAUSES_NS:
+                faults.append(f"--gpu-time and nsys differ in {phase} of step {step}")
+        figures.append(f"step {step}: {', '.join(parts)}")
+    return faults, figures
+
+
+def _stream_times(run: Path) -> Times:
+    """A range is of the step in which the host began it."""
+    times: Times = Counter()
+    for log in read_run(run).processes:
+        path = log.events_path.with_suffix(layout.STREAM_SUFFIX)
+        records = list(layout.RANGE.iter_unpack(path.read_bytes() if path.exists() else b""))
+        phases = {label["id"]: label["category"] for label in log.all("stream label")}
+        steps = [(began, step) for _, _, began, step, _, _ in records if step != layout.NO_STEP]
+        for start, end, began, _, _, label in records:
+            if phases[label] and (earlier := [step for at, step in steps if at <= began]):
+                times[earlier[-1], phases[label]] += end - start
+    return times
+
+
+def _kernel_times(timeline: Timeline) -> Times:
+    times: Times = Counter()
+    for kernel in timeline.kernels:
+        around = [] if kernel.launch is None else timeline.around(kernel.process, kernel.launch)
+        steps = [each.step for each in around if each.step is not None]
+        for phase in {each.category for each in around if each.category} if steps else ():
+            times[steps[0], phase] += round(kernel.ns)
+    return times
