@@ -20,8 +20,8 @@ _KINDS = (
     ("elementwise", r"elementwise|pointwise|multi_tensor_apply|SubTensorOp|act_and_mul"),
     ("attention", r"flash(?!infer)|fmha|attention|attn|sdpa|(prefill|decode)WithPagedKV"),
     ("convolution", r"conv(?!ert)|fprop|dgrad|wgrad|igemm|winograd|scudnn"),
-    ("matrix product", r"gem[mv]|matmul|nvjet|^Cijk_|cublas|splitKreduce|marlin|fused_moe"),
-    ("matrix product", r"(\b|_)(add|b)?mm(\b|_)"),
+    ("matrix product", r"(?<!fb)gem[mv]|matmul|nvjet|^Cijk_|cublas|splitKreduce"),
+    ("matrix product", r"marlin|fused_moe|(\b|_)(add|b)?mm(\b|_)"),
     ("reduction", r"reduce|norm|softmax|::bn_|Moments|GammaBeta"),
 )
 # These run any operation, which only their template's arguments name.

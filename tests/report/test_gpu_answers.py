@@ -61,6 +61,7 @@ def found(summary):
         ("triton_poi_fused_all_reduce_0", "triton_poi_fused_all_reduce_0", "elementwise"),
         ("std::enable_if<(8>0), void>::type vllm::rms_norm<8>(int)", "rms_norm", "reduction"),
         ("_ZN2ck6device11kernel_gemmINS_8GridwiseILi256EEEvv", "kernel_gemm", "matrix product"),
+        ("void fbgemm_gpu::permute_2D_kernel<int>()", "permute_2D_kernel", "other"),
         ("", "(no name)", "other"),
     ],
 )

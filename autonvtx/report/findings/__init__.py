@@ -12,7 +12,7 @@ from autonvtx.report.findings.layout import finding_lines
 from autonvtx.report.findings.ledger import Ledger
 from autonvtx.report.findings.long_slowdown import over_whole_life
 from autonvtx.report.findings.memory_growth import memory_growth
-from autonvtx.report.findings.on_gpu import gpu_bottlenecks
+from autonvtx.report.findings.on_gpu import gpu_bottlenecks, gpu_run_time
 from autonvtx.report.findings.overhead import overhead, take_out
 from autonvtx.report.findings.overlaps import without_echoes
 from autonvtx.report.findings.pauses import pauses
@@ -96,7 +96,7 @@ def _in_doubt(finding: Finding, group: Group) -> Finding:
 def _with_share(finding: Finding, group: Group) -> Finding:
     if not finding.total_ns:
         return finding
-    whole = run_time(group)
+    whole = gpu_run_time(group) if finding.kind in _IN_GPU_TIME else run_time(group)
     time = min(finding.total_ns, whole)
     return replace(finding, total_ns=time, share=round(time / whole, 4))
 

@@ -119,8 +119,8 @@ def _idle(ledger: Ledger, cells: Comparable, whole: Array) -> Iterator[Finding]:
             remedies.DATA if phase == "data" else remedies.GPU_IDLE,
         )
         if reason == QUEUED:
-            queued = min(amount, np.nanmean(rest[QUEUED].sum(axis=2)))
-            text = f"{words}, {duration(queued)} of it {IN_WORDS[QUEUED]}"
+            share = percent(np.nansum(rest[QUEUED]), np.nansum(idle))
+            text = f"{words}, {share} of it {IN_WORDS[QUEUED]}"
             phase, where, remedy = OTHER, None, remedies.QUEUED
         yield finding("gpu_idle", text, phase, where, remedy)
 
@@ -142,6 +142,11 @@ def _on_every_rank(group: Group, table: Array, whole: Array, share: float) -> tu
     if not time >= max(LEAST_TOTAL / part.shape[1], share * step):
         return 0, ""
     return time, f"{duration(time)} of {a_step(group, step)} ({percent(time, step)})"
+
+
+def gpu_run_time(group: Group) -> float:
+    """What shares in GPU time are taken of. Behind a host that runs ahead, steps are longer."""
+    return in_every_step(group, float((group.mean(BUSY) + group.mean(IDLE)).sum()))
 
 
 def less_catching_up(ledger: Ledger, steps: Array, lost: float) -> float:

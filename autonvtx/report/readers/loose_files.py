@@ -32,7 +32,7 @@ def open_files(paths: Sequence[Path]) -> Recording:
     files = list({each.resolve(): each for path in paths for each in _files_at(path)}.values())
     warnings: list[str] = []
     parts: list[list[Capture]] = []
-    for path in with_progress(files, "reading", "files"):
+    for path in with_progress(files, "reading", "files") if files[1:] else files:
         try:
             for capture in _read(path, warnings):
                 _place(capture, parts)
