@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 # The tests start hundreds of interpreters, which would each compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint test-pythons bench bench-quick gpu-check nsys
+.PHONY: demo test test-engines quick lint test-pythons bench bench-quick gpu-check nsys
 
 demo: $(VENV)/.project
 	@out=autonvtx-runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -20,6 +20,10 @@ demo: $(VENV)/.project
 
 test: $(VENV)/.tests $(VENV)/.frameworks nsys
 	$(PYTEST) --durations=10
+
+test-engines: $(VENV)/.tests $(VENV)/.frameworks nsys
+	scripts/install-engines $(VENV)
+	$(PYTEST) --durations=10 tests/engines
 
 quick: $(VENV)/.tests
 	$(PYTEST) -m "not (torch or framework or slow or nsys)"
