@@ -172,8 +172,8 @@ class StreamTimer(Sink):
     def _id(self, label: Label) -> int:
         if label not in self._ids:
             self._ids[label] = number = next(self._new_ids)
-            fields = {"domain": label.domain, "category": label.category, "name": label.name}
-            self._journal.event("stream label", id=number, **fields)
+            fields: dict[str, Any] = {"domain": label.domain, "category": label.category}
+            self._journal.event("stream label", id=number, name=label.name, **fields)
         return self._ids[label]
 
     def _write(self, data: bytes) -> None:
