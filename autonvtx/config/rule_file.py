@@ -25,7 +25,8 @@ from autonvtx.config.step_rules import StepRules, read_step_rules
 from autonvtx.plan import Rule
 
 FILE_KEYS = ("domain", "requires", "rules", "step", "capture")
-RULE_KEYS = (*SELECTOR_KEYS, "name", "domain", "category", "color", "payload", "enabled")
+_RANGE_KEYS = ("name", "domain", "category", "color", "payload", "enabled", "in_step")
+RULE_KEYS = (*SELECTOR_KEYS, *_RANGE_KEYS)
 
 
 class RuleFile(NamedTuple):
@@ -76,7 +77,10 @@ def _read_rules(entry: Node, domain: str, context: FileContext) -> list[Rule]:
     color = optional(fields, "color", parse_color)
     payload = optional(fields, "payload", parse_argument_path)
     enabled = optional(fields, "enabled", settings.parse_switch) is not False
-    return [Rule(each, domain, name, category, color, payload, enabled) for each in selectors]
+    in_step = bool(optional(fields, "in_step", settings.parse_switch))
+    return [
+        Rule(each, domain, name, category, color, payload, enabled, in_step) for each in selectors
+    ]
 
 
 def _read_capture(node: Node) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from autonvtx.config.labels import read_label
 from autonvtx.config.nodes import Node, optional
 from autonvtx.config.selectors import (
     SELECTOR_KEYS,
@@ -23,7 +24,7 @@ from autonvtx.plan import (
 )
 
 STEP_KEYS = (*SELECTOR_KEYS, "begins_at", "number", "every")
-SOURCE_KEYS = ("source", "priority", "marks")
+SOURCE_KEYS = ("source", "priority", "marks", "serves_as")
 MARK_KEYS = (*SELECTOR_KEYS, "on_call", "on_return", "finished", "number", "stride")
 
 
@@ -82,6 +83,7 @@ def _long_form(entry: Node, context: FileContext) -> StepSource:
         fields["source"].text(),
         USER_STEP_PRIORITY if priority is None else priority,
         tuple(mark for node in fields["marks"].items() for mark in _marks(node, context)),
+        read_label(fields.get("serves_as")),
     )
 
 

@@ -16,6 +16,7 @@ from autonvtx.health.states import ALIVE, DEAD, ENDED, SILENT, STOPPED, Job, Sta
 _PLANNED_PHASES = ("checkpoint", "evaluation", "compile")
 _WAITING_CODE = re.compile(r"/torch/distributed/|/deepspeed/comm/|/ray/_private/worker\.py")
 _SPAWN = "/torch/multiprocessing/spawn.py"
+_ENGINE_CALL = "/vllm/v1/executor/multiproc_executor.py"
 _MOST_GROUPS = 4
 _KILLING_NS = 3 * 10**9  # Ranks that died within this time of each other were killed together.
 _BY_CONDITION = {
@@ -170,7 +171,15 @@ def _waits_for_workers(process: State) -> bool:
     in_range = bool(process.ranges) and process.ranges[-1].name == "ray.get"
     frames = process.snapshot.frames if process.snapshot else ()
     has_spawned = any(f.function == "join" and f.file.endswith(_SPAWN) for f in frames)
-    return in_range or has_spawned or "/ray/_private/worker.py" in _innermost_file(process)
+    has_sent_batch = any(
+        f.file.endswith(_ENGINE_CALL) and f.function == "get_response" for f in frames
+    )
+    return (
+        in_range
+        or has_spawned
+        or has_sent_batch
+        or "/ray/_private/worker.py" in _innermost_file(process)
+    )
 
 
 def _innermost_file(process: State) -> str:

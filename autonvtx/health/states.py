@@ -58,6 +58,10 @@ class State:
         return bool(self.pulse and self.pulse.is_led)
 
     @property
+    def is_engine(self) -> bool:
+        return self.log.latest("identity").get("serves") is True
+
+    @property
     def has_steps(self) -> bool:
         """Whether it has finished one that it counted itself."""
         return self.log.progress.finished > 0 and not self.is_led
@@ -81,7 +85,12 @@ class State:
 
     @property
     def is_idle(self) -> bool:
-        """A Ray worker between calls. One that trains on a thread of its own never is."""
+        """An engine between batches, or a Ray worker between calls.
+
+        A worker that trains on a thread of its own never is.
+        """
+        if self.is_engine:
+            return self.log.progress.current == NO_STEP and not self.ranges
         if self.pulse is None or not self.pulse.serves or self.ranges:
             return False
         return not self.has_steps or self.pulse.thread == self.pid
@@ -176,7 +185,8 @@ def _state(log: ProcessLog, has_launcher: bool, gone: set[str], stall_after: flo
         ]
         snapshot = latest_snapshot(log)
         state.snapshot = snapshot if snapshot and snapshot.wall_ns >= offset + changed_ns else None
-    if state.condition == DEAD and state.is_idle:  # That is how Ray ends its workers.
+    # That is how Ray ends its workers, and how an engine's are ended with their job.
+    if state.condition == DEAD and state.is_idle and not (state.is_engine and has_launcher):
         state.condition = ENDED
     return state
 

@@ -18,6 +18,7 @@ PHASES = (
     "checkpoint",
     "evaluation",
     "rollout",
+    "sampling",
     "reward",
     "weight_sync",
     "compile",
@@ -110,6 +111,7 @@ class Rule:
     color: int | None = None  # 0xRRGGBB
     payload: str | None = None  # an argument path
     enabled: bool = True
+    in_step: bool = False  # no range outside a step
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,7 @@ class StepSource:
     name: str  # for the account, such as "the torch optimizer"
     priority: int
     marks: tuple[StepMark, ...]
+    serves_as: str | None = None  # for an inference engine, its process's role
 
     @property
     def is_guess(self) -> bool:
@@ -182,6 +185,7 @@ class Plan:
                 source["name"],
                 source["priority"],
                 tuple(StepMark(**_with_selector(mark)) for mark in source["marks"]),
+                source.get("serves_as"),
             )
             for source in data["step_sources"]
         )

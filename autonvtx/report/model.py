@@ -221,6 +221,7 @@ class Process:
     rank: int | None = None
     role: str | None = None
     helper: bool = False  # goes by another process's steps, as a data loader's worker does
+    serves: bool = False  # an inference engine's, which waits for requests between its steps
     first_step: int = 1  # the warm-up
     open_step: int | None = None  # the last, if nothing but the job's own end ended it
     training: Training | None = None  # the one that `source` holds, if its `log` tells of several

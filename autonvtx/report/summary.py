@@ -172,7 +172,9 @@ def summarise(recording: Recording, precision: DTypeLike = np.float64) -> Summar
         raise UsageError("\n".join([*recording.warnings, f"{recording.name} holds no ranges"]))
     groups = [_group(role, members, totals) for role, members in (by_role or helpers).items()]
     groups = [_with_stream_time(group, precision) for group in groups]
-    groups.sort(key=lambda group: (not group.has_steps, group.role != CONTROLLER))
+    groups.sort(
+        key=lambda group: (not group.has_steps, group.role != CONTROLLER, group.processes[0].serves)
+    )
     for row in totals.steady.values():  # A call that began earlier counts if it is the only one.
         row[CALLS] = max(row[CALLS], 1)
     return Summary(recording, groups, _most_own_first(totals.steady), _most_own_first(totals.whole))

@@ -51,3 +51,6 @@ PROGRESS = struct.Struct("<qqqqq?")
 # In the byte after that: the errno with which writing to the folder failed. The file has its block
 # by then, so this byte can be written even on a full disk.
 WRITE_ERROR_OFFSET = PROGRESS.size
+# Then, for child processes: the priority of the source in charge, and whether it is an engine's.
+SOURCE = struct.Struct("<q?")
+SOURCE_OFFSET = WRITE_ERROR_OFFSET + 1

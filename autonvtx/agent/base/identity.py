@@ -21,6 +21,7 @@ class Identity:
         self.rank: int | None = None
         self.role: str | None = None
         self.follows: int | None = None  # in a helper process, the pid whose steps it goes by
+        self.serves = False  # It is an inference engine's, and idle between batches.
         self.selected = True
         # Whether rank or role can change what this process does, and not only what it is called.
         self.decides_selection = settings.ranks is not None or settings.roles is not None
@@ -29,7 +30,7 @@ class Identity:
         """Looks for the rank again, as it often appears late. Returns whether it is selected."""
         if not self._settled:
             self.rank = self._find_rank()
-        state = self.rank, self.role, self.follows
+        state = self.rank, self.role, self.follows, self.serves
         if state != self._logged:
             self._logged = state
             self.selected = is_selected(self._settings, self.rank, self.role)
@@ -40,6 +41,7 @@ class Identity:
                 role=self.role,
                 selected=self.selected,
                 follows=self.follows,
+                serves=self.serves,
             )
         return self.selected
 

@@ -117,6 +117,14 @@ class Journal:
             if self._may_map and self._takes_progress:
                 self._map_progress(self._progress, len(packed))
 
+    def after_progress(self, offset: int, packed: bytes) -> None:
+        """Writes one of that file's later fields, which seldom change."""
+        if self._progress and self._takes_progress:
+            try:
+                self._progress.write_at(offset, packed)
+            except OSError as error:
+                self.give_up(error)
+
     def _map_progress(self, file: files.OwnFile, size: int) -> None:
         """Writing through a mapping spares four system calls a step."""
         self._may_map = False

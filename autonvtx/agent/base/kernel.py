@@ -23,6 +23,12 @@ def start_ns() -> int | None:
     return time.monotonic_ns() - age if age >= 0 else None
 
 
+def lineage(pid: int) -> list[int]:
+    """That process, its parent and so on."""
+    parent = _stat_field(4, pid) or 0
+    return [pid, *(lineage(parent) if parent > 1 else ())]
+
+
 def memory_bytes() -> int:
     """0 if unknown."""
     status = _read("status")
@@ -32,17 +38,17 @@ def memory_bytes() -> int:
         return 0
 
 
-def _stat_field(number: int) -> int | None:
+def _stat_field(number: int, pid: int | str = "self") -> int | None:
     """Numbered as in proc(5). The second field is a name, which may hold anything."""
     try:
-        return int(_read("stat").rpartition(b")")[2].split()[number - 3])
+        return int(_read("stat", pid).rpartition(b")")[2].split()[number - 3])
     except (ValueError, IndexError):
         return None
 
 
-def _read(name: str) -> bytes:
+def _read(name: str, pid: int | str = "self") -> bytes:
     try:
-        descriptor = os.open(f"/proc/self/{name}", os.O_RDONLY)
+        descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
         try:
             return os.read(descriptor, 8192)
         finally:

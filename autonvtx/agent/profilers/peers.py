@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from autonvtx.agent.base import kernel
 from autonvtx.nsys.environment import SESSION_VARIABLE
 from autonvtx.run_folder.owners import is_alive
 
@@ -90,7 +91,9 @@ class SessionState:
         """The ranks that a launcher has started under this nsys, even if they are still loading."""
         pids = [int(name) for name in os.listdir("/proc") if name.isdecimal()]
         # Kubernetes gives the launcher itself a RANK, which is its node's.
-        ranks = {self._rank_of(pid) for pid in pids} - {self._rank_of(pid) for pid in _ancestors()}
+        ranks = set(map(self._rank_of, pids)) - set(
+            map(self._rank_of, kernel.lineage(os.getppid()))
+        )
         return {rank for rank in ranks if rank is not None}
 
     def _rank_of(self, pid: int) -> int | None:
@@ -117,14 +120,6 @@ def _about(pid: int, what: str) -> bytes:
             return file.read()
     except OSError:
         return b""
-
-
-def _ancestors() -> Iterator[int]:
-    pid = os.getppid()
-    while pid > 1:
-        yield pid
-        fields = _about(pid, "stat").rpartition(b")")[2].split()
-        pid = int(fields[1]) if fields else 0
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -26,14 +26,13 @@ class ProbeMaker:
     def __init__(
         self,
         plan: Plan,
-        sinks: Sequence[Sink],
-        history: Sequence[Sink],
+        sinks: dict[bool, Sequence[Sink]],
         counting: Counting,
         journal: Journal,
     ) -> None:
-        """`history` gets the ranges in and out of windows, and `sinks` only in them."""
+        """`sinks` are those that get ranges while the gate is open, and while it is closed."""
         self._plan, self._counting, self._journal = plan, counting, journal
-        self._sinks = {True: [*sinks, *history], False: history}
+        self._sinks = sinks
         self._selectors = plan.selectors()  # the rules' first, and then the marks'
         self._marks = [(source, mark) for source in plan.step_sources for mark in source.marks]
         self._costs = RangeCosts(journal)
@@ -102,14 +101,24 @@ class ProbeMaker:
         probe = range_probe(rule, binding.qualname, site.function, overlaps, prepare, self._journal)
         if rule.category == "forward" and rule.selector.outermost and not overlaps:
             probe = marking_no_grad(probe, prepare)
-        if rule.selector.when or binding.receiver is not None:
+        if rule.selector.when or rule.in_step or binding.receiver is not None:
             probe = self._reporting_use(probe, index)
         else:
             self._journal.event_once("fired", selector=index)
         if rule.selector.outermost:
             probe = probes.outermost_only(probe, self._rule_nesting(index))
+        if rule.in_step:
+            probe = self._only_in_steps(probe, rule.selector.pack)
         self._costs.measure(probe, index, binding.qualname)
         return probe
+
+    def _only_in_steps(self, probe: Probe, pack: str | None) -> Probe:
+        is_in_step = self._counting.serving.is_in_step
+
+        def enter(args: probes.Args, kwargs: probes.Kwargs) -> probes.Entered:
+            return probes.enter(probe, args, kwargs) if is_in_step(pack) else None
+
+        return Probe(enter, probes.leave, probes.fail, reads_arguments=True)
 
     def _reporting_use(self, probe: Probe, index: int) -> Probe:
         """Records a conditional rule as fired only once a call has met its condition."""

@@ -6,6 +6,7 @@ import functools
 import math
 import sys
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from autonvtx.agent.base import kernel, libraries
@@ -18,10 +19,12 @@ from autonvtx.agent.profilers.cuda_use import CudaUse
 from autonvtx.agent.session.probe_maker import ProbeMaker
 from autonvtx.agent.session.tools import make_tool, tool_name
 from autonvtx.agent.sinks.gc_ranges import GcRanges
+from autonvtx.agent.sinks.sink import Sink
+from autonvtx.agent.steps.ancestors import Ancestors
 from autonvtx.agent.steps.attempts import Attempts, earlier_launches
 from autonvtx.agent.steps.counter import StepCounter
 from autonvtx.agent.steps.counting import Counting
-from autonvtx.agent.steps.following import ParentFollower
+from autonvtx.agent.steps.following import Follower
 from autonvtx.agent.steps.milestones import Milestones
 from autonvtx.agent.steps.progress import ProgressWriter
 from autonvtx.agent.steps.ranges import StepRanges
@@ -62,23 +65,31 @@ class Session:
         if self._forked_in_training:
             profilers = []
 
-        priority: float = parent.counter.priority if parent else _priority_of_users_rule(plan)
+        inherits = (
+            parent and not parent.identity.serves
+        )  # An engine's workers count for themselves.
+        priority: float = (
+            parent.counter.priority if parent and inherits else _priority_of_users_rule(plan)
+        )
         self.counter: StepCounter = StepCounter(journal, priority)
-        self.counting = Counting(plan, self.counter, gate, identity, journal)
         self._history = [_history(journal)] if settings.watch else []
         self._timers = [_stream_timer(gate, journal)] if settings.gpu_time else []
         always = [*self._history, *self._timers]
-        gate.reset(ProbeMaker(plan, self.sinks, always, self.counting, journal))
+        by_gate: dict[bool, Sequence[Sink]] = {True: [*self.sinks, *always], False: always}
+        ancestors = Ancestors(journal, parent._follower.ancestors if parent else None)
+        following = [*self.sinks, *self._history]
+        self._follower: Follower = Follower(ancestors, gate, following, identity, journal)
+        self.counting = Counting(
+            plan, self.counter, self._follower, by_gate, gate, identity, journal
+        )
+        gate.reset(ProbeMaker(plan, by_gate, self.counting, journal))
         self._gc_ranges = GcRanges(self.sinks, identity, journal)
         # They go with the built-in ranges.
         if self.sinks and any(rule.selector.pack for rule in plan.rules):
             gate.on_change += (self._gc_ranges.gate_changes,)
 
         self.selection = Selection(identity, gate, drives_gate=not self.has_windows)
-        followed = parent._follower.parent_for_child() if parent else None
-        self._follower: ParentFollower = ParentFollower(
-            followed, gate, [*self.sinks, *self._history], identity, journal
-        )
+        self._follower.start()
         self.schedule = Schedule(settings.windows or ())
         self.requests = Requests(self.schedule, journal)
         self.control = ProfilerControl(profilers, gate, identity, journal)
@@ -88,7 +99,7 @@ class Session:
         self._windows = Windows(
             self.schedule, self.captures, self.sampling, gate, identity, journal
         )
-        self._progress = ProgressWriter(gate, journal)
+        self._progress = ProgressWriter(self.counter, gate, journal)
         self._cuda_use = CudaUse(journal)
         self._milestones = Milestones(journal)
         self.attempts = Attempts(self.counter, journal, self._milestones.attempt_begins)
@@ -110,7 +121,12 @@ class Session:
         """The stream of steps. Profilers start and stop outside the step's range."""
         counter, watch, sampling = self.counter, self.watch, self.sampling
         to_windows = self.control.step_begins, self.requests.step_begins, self._windows.step_begins
-        counter.on_claim = (self._follower.stop,)
+        counter.on_claim = (
+            self._follower.stop,
+            self.counting.serving.source_changes,
+            self._progress.source_changes,
+        )
+        counter.on_yield = (self.leave_windows,)
         counter.on_begin = (
             self.attempts.step_begins,
             self.selection.step_begins,

@@ -68,6 +68,7 @@ class StepCounter:
         self.armed: Callable[[], Reading] | None = None
         # The listeners, in the order in which they are told.
         self.on_claim: tuple[Callable[[], object], ...] = ()
+        self.on_yield: tuple[Callable[[], object], ...] = ()
         # Given how many steps a guess had counted before a better source came.
         self.on_recount: tuple[Callable[[int], None], ...] = ()
         self.on_begin: tuple[StepBegins, ...] = ()
@@ -84,13 +85,25 @@ class StepCounter:
         if source is not self.source:
             if self.retired or self.is_outranked(source):
                 return False
-            if self.source and self.source.is_guess:
+            if self.source and (self.source.is_guess or self._gives_way(source)):
                 self._recount()
             self.source, self.priority, self.armed = source, source.priority, None
             self._stride, self._at_begin = _Stride(), UNKNOWN
             for listener in self.on_claim:
                 listener()
         return True
+
+    def _gives_way(self, source: StepSource) -> bool:
+        """Whether an engine is in charge, and `source` is that of the trainer that it serves."""
+        return bool(self.source and self.source.serves_as) and not source.serves_as
+
+    def yield_to(self, priority: int) -> None:
+        """Another process's source of that priority is in charge from now on."""
+        if self.source:
+            self._recount()
+        self.source, self.priority, self.armed = None, priority, None
+        for listener in self.on_yield:
+            listener()
 
     def _recount(self) -> None:
         """What was taken for steps was set-up, such as a warm-up before the optimizer is made."""

@@ -4,28 +4,41 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Sequence
 
 from autonvtx.agent.base.identity import Identity
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes.sites import Gate
+from autonvtx.agent.sinks.sink import Sink
 from autonvtx.agent.steps.arming import Arming
 from autonvtx.agent.steps.calls import OpenCalls
 from autonvtx.agent.steps.counter import StepCounter
 from autonvtx.agent.steps.doubts import Cycle, Sliver, note_unused_optimizer
+from autonvtx.agent.steps.following import Follower
 from autonvtx.agent.steps.grouping import Grouping
 from autonvtx.agent.steps.phase_calls import PhaseCalls
+from autonvtx.agent.steps.serving import Serving
 from autonvtx.agent.steps.updates import Updates
 from autonvtx.plan import Plan, StepSource
+from autonvtx.run_folder.layout import NO_STEP
 
 
 class Counting:
     def __init__(
-        self, plan: Plan, steps: StepCounter, gate: Gate, identity: Identity, journal: Journal
+        self,
+        plan: Plan,
+        steps: StepCounter,
+        follower: Follower,
+        sinks: dict[bool, Sequence[Sink]],
+        gate: Gate,
+        identity: Identity,
+        journal: Journal,
     ) -> None:
-        self._plan, self._steps, self._gate = plan, steps, gate
+        self._plan, self._steps, self._follower, self._gate = plan, steps, follower, gate
         self._identity, self.journal = identity, journal
         # The one that marks drive.
         self.counter = Grouping(steps, plan.every, journal).parts if plan.every else steps
+        self.serving = Serving(steps, follower, sinks, plan.rules, gate, identity)
         self.pauses = OpenCalls()
         self.arming = Arming(self.counter, gate, plan.rules, self.pauses)
         self.updates = Updates(self.counter, PhaseCalls(gate, plan.rules, "data", "forward"))
@@ -42,7 +55,22 @@ class Counting:
     def claim(self, source: StepSource) -> bool:
         # A helper that works out gradients for its parent goes on following that parent's steps.
         is_helper = self._identity.follows is not None
-        return not (source.is_guess and is_helper) and self.counter.claim(source)
+        if source.is_guess and is_helper:
+            return False
+        if self.counter.source is None and not source.serves_as:
+            self._yield_inside_step(source)
+        return self.counter.claim(source)
+
+    def _yield_inside_step(self, source: StepSource) -> None:
+        """What a child trains inside a step of a higher source is part of that step.
+
+        Outside any, the ancestor's training may be over, and the child's is one of its own.
+        """
+        leader = self._follower.ancestors.leader()
+        if leader is None or leader.serves or leader.progress.current == NO_STEP:
+            return
+        if leader.priority > max(source.priority, self.counter.priority):
+            self.counter.yield_to(leader.priority)
 
     def close(self) -> None:
         """Where only the next step would end one, the job's own end finishes the last."""

@@ -33,7 +33,7 @@ def mark_probe(source: StepSource, mark: StepMark, site: Site, counting: Countin
         )
     if mark.on_call == "backward":
         return _backward_probe(counting, mark.selector.target)
-    if counting.counter.is_outranked(source):
+    if counting.counter.is_outranked(source) and not source.serves_as:
         return None
     return MarkProbe(source, mark, site, counting).probe()
 
@@ -72,7 +72,7 @@ class MarkProbe:
         return Probe(self._enter, self._leave, self._fail, reads_arguments=True)
 
     def _enter(self, args: Args, kwargs: Kwargs) -> Call | None:
-        if self._counter.priority > self._source.priority:
+        if self._counter.priority > self._source.priority and not self._source.serves_as:
             if site := self._site():
                 site.marks = None  # They are made anew, without this one.
             return None
@@ -111,6 +111,8 @@ class MarkProbe:
         """Does one of `plan.STEP_ACTIONS`, or what follows from one: "updated" or "fail"."""
         counter = self._counter
         try:
+            if self._source.serves_as and self._counting.serving.takes(self._source, action):
+                return
             takes_over = counter.source is not self._source
             if takes_over and not self._counting.claim(self._source):
                 return

@@ -7,17 +7,30 @@ from time import monotonic_ns
 
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes.sites import Gate
-from autonvtx.agent.steps.counter import Step
-from autonvtx.run_folder.layout import NO_STEP, PROGRESS, PROGRESS_SUFFIX, Progress
+from autonvtx.agent.steps.counter import Step, StepCounter
+from autonvtx.run_folder.layout import (
+    NO_STEP,
+    PROGRESS,
+    PROGRESS_SUFFIX,
+    SOURCE,
+    SOURCE_OFFSET,
+    Progress,
+)
 from autonvtx.run_folder.requests import POLL_NS
 
 
 class ProgressWriter:
-    def __init__(self, gate: Gate, journal: Journal) -> None:
-        self._gate, self._journal = gate, journal
+    def __init__(self, counter: StepCounter, gate: Gate, journal: Journal) -> None:
+        self._counter, self._gate, self._journal = counter, gate, journal
         self._finished, self._first, self._last, self._current, self._current_start, _ = Progress()
         self._awaits_requests = journal.plan.settings.windows == ()
         self._next_sharing = 0
+
+    def source_changes(self) -> None:
+        if source := self._counter.source:
+            self.write()
+            packed = SOURCE.pack(min(source.priority, 2**62), bool(source.serves_as))
+            self._journal.after_progress(SOURCE_OFFSET, packed)
 
     def step_begins(self, step: Step) -> None:
         self._current, self._current_start = step.number, (now := monotonic_ns())

@@ -36,6 +36,8 @@ class PulseFile:
         for suffix in (layout.PULSE_SUFFIX, layout.PROGRESS_SUFFIX):
             os.close(os.open(self._journal.stem + suffix, os.O_WRONLY))
 
+    def open_ranges(self) -> list[pulse.OpenRange]:
+        return pulse.open_ranges(bytes(self._history.pulse))
+
     def thread_at_work(self) -> int:
-        ranges = pulse.open_ranges(bytes(self._history.pulse))
-        return pulse.thread_at_work(ranges, self._history.clock.thread)
+        return pulse.thread_at_work(self.open_ranges(), self._history.clock.thread)

@@ -51,7 +51,7 @@ class Watch:
         self.is_led = self.serves = False  # See `Pulse`.
         self.sees_all = True  # False on a node whose files another process fetches
         self._monitor: Monitor | None = None
-        self._is_closed = self._in_window = self._was_in_window = False
+        self._is_closed = self._is_in_step = self._in_window = self._was_in_window = False
         self._lap_began_ns = self._next_slow_work = self._memory = self._modules = 0
         self._snapshot_ns = self._stacks_given = self._stalled_at = 0
 
@@ -90,10 +90,15 @@ class Watch:
             self.start()
         self._history.begin_step(step.number)
         self._pace.moved_ns = now = monotonic_ns()
+        if self._identity.serves and self._lap_began_ns:  # It was waiting for requests.
+            self._history.clock.leave_out(now - self._lap_began_ns)
+            self._lap_began_ns = now
         self._lap_began_ns = self._lap_began_ns or now
+        self._is_in_step = True
 
     def step_ends(self, step: Step, finished: bool, counts: bool) -> None:
         self._history.end_step(step.number, finished)
+        self._is_in_step = False
         if finished:
             self._pace.moved_ns = now = monotonic_ns()
             ns, self._lap_began_ns = now - self._lap_began_ns, now
@@ -138,6 +143,8 @@ class Watch:
         pace, now = self._pace, monotonic_ns()
         self._requests.look()
         self._slowdowns.see(pace.take(), decides=not self.is_led)
+        if self._identity.serves and not (self._is_in_step or self._pulse.open_ranges()):
+            pace.moved_ns = now  # Having no requests is no stall.
         if pace.latest is None:  # Before the first step, an import or a range is progress.
             if self._modules != len(sys.modules):
                 self._modules, pace.moved_ns = len(sys.modules), now

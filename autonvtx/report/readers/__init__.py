@@ -17,6 +17,7 @@ from autonvtx.report.progress import with_progress
 from autonvtx.report.readers import logs, nsys, recorder, torch_trace
 from autonvtx.report.readers.attempts import one_attempt, with_attempts
 from autonvtx.report.readers.captures import Capture, join_captures
+from autonvtx.report.readers.engines import with_trainers_steps
 from autonvtx.report.readers.loose_files import is_run_folder, open_files
 from autonvtx.report.readers.merging import merged
 from autonvtx.report.sources import InMemory
@@ -68,6 +69,7 @@ def _open_folder(run: Run) -> Recording:
         raise UsageError("\n".join(warnings) or _why_empty(run, losses))
     warnings += (f"during the run: {text}" for text in losses)
     source, processes = " and ".join(sorted(sources)), [*recorded.values(), *processes]
+    processes = with_trainers_steps(processes)
     return Recording(str(run.folder), source, processes, logs.settings_of(run), warnings, run=run)
 
 

@@ -42,6 +42,7 @@ def process_of(log: ProcessLog, source: Source, has_set_up: bool = True) -> Proc
         rank=typed(identity, "rank", int),
         role=typed(identity, "role", str) or None,
         helper=identity.get("follows") is not None,
+        serves=identity.get("serves") is True,
         first_step=1 if log.progress.first == NO_STEP else log.progress.first,
         open_step=typed(log.latest("open_end"), "step", int),
         uses_cuda=bool(log.latest("cuda")),

@@ -18,6 +18,7 @@ _FIXED = {
     "checkpoint": "#8c6d46",
     "evaluation": "#8a7fd6",
     "rollout": "#d55e00",
+    "sampling": "#2f8f9d",
     "reward": "#d8c93a",
     "weight_sync": "#7a3e8e",
     "gc": "#c62f4b",

@@ -1,0 +1,118 @@
+"""Where the training is in the processes that this one descends from, by their progress files."""
+
+from __future__ import annotations
+
+import glob
+import os
+import sys
+from time import time_ns
+from typing import Any, NamedTuple
+
+from autonvtx.agent.base import kernel
+from autonvtx.agent.base.journal import Journal
+from autonvtx.run_folder import layout
+from autonvtx.run_folder.layout import NO_STEP, PROGRESS, SOURCE, SOURCE_OFFSET, Progress
+
+_SIZE = SOURCE_OFFSET + SOURCE.size
+_FILE_CLOCK_TICK_NS = 20_000_000
+
+
+class Ancestor(NamedTuple):
+    pid: int
+    progress: Progress
+    priority: int  # of the source in charge there
+    serves: bool  # That source is an engine's.
+
+    @property
+    def has_steps(self) -> bool:
+        return self.progress.finished > 0 or self.progress.current != NO_STEP
+
+
+class Ancestors:
+    """Only a forked or multiprocessing child has any: other programs are jobs of their own."""
+
+    def __init__(self, journal: Journal, forked_from: Ancestors | None) -> None:
+        self._journal = journal
+        self._pids: list[int] | None = None  # nearest first
+        self._paths: dict[int, str] = {}
+        self._parent: int | None = None
+        self._searched_at: int | None = None  # the folder's modification time then
+        # A fork server's children belong to the process that asked for them.
+        if forked_from and not _is_fork_server():
+            parent = forked_from._journal
+            self._parent, self._paths = parent.pid, dict(forked_from._paths)
+            if parent.is_open:
+                self._paths[parent.pid] = parent.stem + layout.PROGRESS_SUFFIX
+
+    @property
+    def are_known(self) -> bool:
+        """Whether any was found to be instrumented."""
+        return bool(self._paths)
+
+    def leader(self, for_engine: bool = False) -> Ancestor | None:
+        """The nearest with steps, or else the nearest that has a source in charge.
+
+        An engine's processes each count for themselves, and its trainer may turn up at any time.
+        """
+        if self._pids is None:  # Not sooner: multiprocessing names the parent after start-up.
+            parent = self._parent or getattr(_multiprocessing_parent(), "pid", None)
+            self._pids = kernel.lineage(parent) if parent else []
+        found = self._nearest(for_engine)
+        may_search = self._pids and (for_engine or self._searched_at is None)
+        return self._nearest(for_engine) if not found and may_search and self._search() else found
+
+    def _nearest(self, for_engine: bool) -> Ancestor | None:
+        in_charge = None
+        for pid in self._pids or ():
+            ancestor = _read(pid, self._paths[pid]) if pid in self._paths else None
+            if ancestor and not (for_engine and ancestor.serves):
+                if ancestor.has_steps:
+                    return ancestor
+                in_charge = in_charge or ancestor
+        return in_charge
+
+    def _search(self) -> bool:
+        """Lists the folder, which may be large, only if it has changed. Returns whether it did."""
+        folder = os.path.join(self._journal.folder, layout.PROCESSES)
+        try:
+            changed_ns = os.stat(folder).st_mtime_ns
+        except OSError:
+            changed_ns = 0
+        if changed_ns == self._searched_at:
+            return False
+        may_change_unseen = 0 <= time_ns() - changed_ns < _FILE_CLOCK_TICK_NS
+        self._searched_at = -1 if may_change_unseen else changed_ns
+        stem = os.path.join(folder, f"{self._journal.host}-")
+        paths = glob.glob(f"{glob.escape(stem)}*{layout.PROGRESS_SUFFIX}")
+        for pid in self._pids or ():
+            if len(own := [path for path in paths if path.startswith(f"{stem}{pid}-")]) == 1:
+                self._paths.setdefault(pid, own[0])
+        return True
+
+
+def _read(pid: int, path: str) -> Ancestor | None:
+    """None until a source is in charge there."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            content = os.read(descriptor, _SIZE)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+    if len(content) < _SIZE:
+        return None
+    progress = Progress(*PROGRESS.unpack_from(content))
+    return Ancestor(pid, progress, *SOURCE.unpack_from(content, SOURCE_OFFSET))
+
+
+def _multiprocessing_parent() -> Any:
+    process = sys.modules.get("multiprocessing.process")
+    return process.parent_process() if process else None
+
+
+def _is_fork_server() -> bool:
+    return (
+        "multiprocessing.forkserver" in "".join(sys.orig_argv[-1:])
+        and not _multiprocessing_parent()
+    )
