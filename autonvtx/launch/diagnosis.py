@@ -28,7 +28,7 @@ from autonvtx.sampler.remote import Keeper
 
 _FRAMEWORKS = (
     *("deepspeed", "lightning", "pytorch-lightning", "transformers", "accelerate"),
-    *("megatron-core", "ray", "verl"),
+    *("megatron-core", "ray", "verl", "trl", "torchtitan"),
 )
 _PROBE = "import sys; print(sys.version.split()[0], 'autonvtx.agent.boot' in sys.modules)"
 
