@@ -1,4 +1,4 @@
-# The Trainer, and Accelerate with or without it.
+# The Trainer, `generate`, and Accelerate with or without them.
 domain: transformers
 rules:
   - target: transformers.trainer:Trainer.get_batch_samples
@@ -29,6 +29,36 @@ rules:
   - target: transformers.trainer:Trainer.save_model
     name: save_model
     category: checkpoint
+
+  # Whisper's and others' own `generate` call this one many times. A script's class is left alone,
+  # for the reason given at `tokenize`.
+  - target: transformers.generation.utils:GenerationMixin.generate
+    subclasses: true
+    exclude: ["__main__:*"]
+    outermost: true
+    name: generate
+  # These loops choose tokens inline, so `sampling` is what the ranges inside them leave over.
+  - target: transformers.generation.utils:GenerationMixin._sample
+    name: sample
+    category: sampling
+  - target: transformers.generation.utils:GenerationMixin._beam_search
+    name: beam_search
+    category: sampling
+  - target: transformers.generation.utils:GenerationMixin._assisted_decoding
+    name: assisted_decoding
+    category: sampling
+  - target: transformers.generation.utils:GenerationMixin._prefill
+    name: prefill
+    category: forward
+    payload: input_ids.shape[1]
+  - target: transformers.generation.utils:GenerationMixin.prepare_inputs_for_generation
+    name: prepare_forward
+    category: forward
+  # Around the model's call, and so outside what a static cache has compiled.
+  - target: transformers.generation.utils:GenerationMixin._optimize_model_for_decode
+    kind: context
+    name: decode
+    category: forward
 
   # Not with `subclasses`: datasets hashes a script's own class by its code, for its cache's keys.
   - target:
@@ -87,3 +117,20 @@ step:
         when: {self.gradient_state.sync_gradients: true}
         outermost: true
         on_call: update
+  # A job that trains nothing. This is a guess, which even backward passes overrule.
+  - source: calls of generate
+    priority: -1
+    marks:
+      - target: transformers.generation.utils:GenerationMixin.generate
+        subclasses: true
+        exclude: ["__main__:*"]
+        outermost: true
+        on_call: begin
+        on_return: end
+      # Calls in a trainer's evaluation before it trains count as nested, and so are no steps.
+      - target:
+          - transformers.trainer:Trainer.evaluation_loop
+          - lightning.pytorch.loops.evaluation_loop:_EvaluationLoop.run
+          - pytorch_lightning.loops.evaluation_loop:_EvaluationLoop.run
+        outermost: true
+        on_call: claim

@@ -78,13 +78,17 @@ def _long_form(entry: Node, context: FileContext) -> StepSource:
     for key in ("source", "marks"):
         if key not in fields or not fields[key].items():
             raise entry.error(f"this step source has no {key}; it needs both source and marks")
-    priority = optional(fields, "priority", lambda text: 0 if text == "0" else parse_count(text))
+    priority = optional(fields, "priority", _parse_priority)
     return StepSource(
         fields["source"].text(),
         USER_STEP_PRIORITY if priority is None else priority,
         tuple(mark for node in fields["marks"].items() for mark in _marks(node, context)),
         read_label(fields.get("serves_as")),
     )
+
+
+def _parse_priority(text: str) -> int:
+    return int(text) if text in ("0", "-1") else parse_count(text)
 
 
 def _marks(entry: Node, context: FileContext) -> list[StepMark]:

@@ -82,9 +82,18 @@ def by_long_name(words: Sequence[str]) -> dict[str, str]:
 
 def ours_takes_only_part() -> bool:
     """Whether `--nsys-args` choose what the nsys around this process captures."""
-    given = by_long_name(json.loads(os.environ.get(EXTRA_OPTIONS_VARIABLE, "[]")))
+    given = _given_to_ours()
     is_timed = bool(given.keys() & {"--delay", "-y", "--duration", "-d", "--start-later", "-Y"})
     return is_timed or given.get("--capture-range", "none") != "none"
+
+
+def ours_repeats() -> bool:
+    """Whether `--nsys-args` let it take more than one capture."""
+    return _given_to_ours().get("--capture-range-end", "").startswith("repeat")
+
+
+def _given_to_ours() -> dict[str, str]:
+    return by_long_name(json.loads(os.environ.get(EXTRA_OPTIONS_VARIABLE, "[]")))
 
 
 def in_command(command: Sequence[str]) -> Options | None:

@@ -148,7 +148,7 @@ class StepSource:
     @property
     def is_guess(self) -> bool:
         """If another source takes over, this one's steps were set-up, and counting starts again."""
-        return self.priority == 0
+        return self.priority <= 0
 
     @property
     def counts_updates(self) -> bool:

@@ -57,7 +57,7 @@ SAMPLES = {
     "tool": (TOOLS, ["other"]),
     "on_call": ([*STEP_ACTIONS, *CALL_ACTIONS], ["other", "begins_at"]),
     "on_return": (STEP_ACTIONS, ["other", *CALL_ACTIONS]),
-    "priority": ([0, 5], [-1, "x"]),
+    "priority": ([-1, 0, 5], [-2, "x"]),
     "begins_at": ([], ["beside:a_target"]),
     **dict.fromkeys(("every", "record_limit_mb"), ([5], [0, "x"])),
     **dict.fromkeys(("name", "category", "source", "out"), TEXT),

@@ -13,6 +13,7 @@ from tests.frameworks.launches import (
     torchrun,
     unused_targets,
 )
+from tests.frameworks.test_generate import GENERATION_TARGETS
 from tests.support.jobs import steps_in
 
 pytestmark = [pytest.mark.framework("transformers", "accelerate", "deepspeed"), pytest.mark.slow]
@@ -97,7 +98,7 @@ def test_losses_are_unchanged(recorded, tmp_path_factory):
 def test_every_target_is_called(recorded):
     # test_plain_loops.py has a range for each of these.
     tokenizer = "transformers.tokenization_utils_base:PreTrainedTokenizerBase"
-    assert unused_targets("transformers", recorded) == {
+    assert unused_targets("transformers", recorded) - GENERATION_TARGETS == {
         "transformers.modeling_utils:PreTrainedModel.save_pretrained",
         *(f"{tokenizer}.{name}" for name in ("__call__", "encode", "save_pretrained")),
     }

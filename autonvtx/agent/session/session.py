@@ -150,7 +150,7 @@ class Session:
             self._cuda_use.step_ends,
         )
         counter.on_recount = (
-            self._windows.recount,
+            lambda guessed: self._windows.recount(guessed, counter.source),
             self._progress.recount,
             self.attempts.recount,
             self._milestones.recount,

@@ -12,7 +12,7 @@ from autonvtx.agent.steps.calls import OpenCalls
 from autonvtx.agent.steps.counter import Reading, StepCounter
 from autonvtx.plan import Rule
 
-_PHASES_THAT_BEGIN_A_STEP = ("data", "forward")
+_PHASES_THAT_BEGIN_A_STEP = ("data", "forward", "sampling")
 # The packs' data ranges that set-up has too.
 _ALSO_IN_SET_UP = ("data.start", "data.stop", "tokenize")
 

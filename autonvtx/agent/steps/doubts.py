@@ -63,7 +63,9 @@ class Sliver(_Doubt):
     def judge(self) -> None:
         self._leave()
         starts, source = self._starts, self._counter.source
-        if not (source and source.marks[0].is_whole_step and len(starts) >= _FEWEST_CALLS):
+        if not source or source.is_guess:  # The user has written no rule that could be improved.
+            return
+        if not (source.marks[0].is_whole_step and len(starts) >= _FEWEST_CALLS):
             return
         turn = _median(later - earlier for earlier, later in pairwise(starts))
         inside = _median(self._lengths)

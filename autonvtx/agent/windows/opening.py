@@ -13,6 +13,8 @@ from autonvtx.agent.windows.captures import Captures
 from autonvtx.agent.windows.sampling import Sampling
 from autonvtx.agent.windows.schedule import Change, Schedule
 from autonvtx.nsys.command import captures_once
+from autonvtx.nsys.options import ours_repeats
+from autonvtx.plan import StepSource
 from autonvtx.run_folder.layout import NO_STEP
 
 
@@ -51,19 +53,25 @@ class Windows:
         if counts and self._schedule.captured:
             self._apply(self._schedule.step_ends(step), step.number)
 
-    def recount(self, guessed: int) -> None:
+    def recount(self, guessed: int, source: StepSource | None) -> None:
         """The steps so far were set-up. A running profiler runs on: it may not start twice."""
         self._finished, self._last = 0, None
         if not self._captures.is_running:
             self.close()
         closed, settings = self._schedule.start_over(), self._journal.plan.settings
-        if closed and settings.tool != "record" and self._identity.selected:
-            is_spent = settings.tool == "nsys" and captures_once(settings)
-            outcome = "nsys takes only one capture" if is_spent else "it was opened again"
+        if closed and source and self._identity.selected:
+            is_spent = settings.tool == "nsys" and captures_once(settings) and not ours_repeats()
             text = (
-                f"window {', '.join(map(str, closed))} first fell on {guessed} backward passes "
-                f"before the training, and {outcome}; a window after step {guessed} avoids that"
+                f"window {', '.join(map(str, closed))} first fell on the {source.name} before "
+                f"the training ({guessed:,} in all), and "
             )
+            if is_spent:
+                text += (
+                    f"nsys takes only one capture; a window after step {guessed} avoids that, "
+                    "and so does --nsys-args=--capture-range-end=repeat"
+                )
+            else:
+                text += "was opened again for the training; reports leave the first time out"
             self._journal.note("steps", text, failure=is_spent)
 
     def close(self) -> None:

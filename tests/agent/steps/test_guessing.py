@@ -77,6 +77,15 @@ def test_an_nsys_that_has_had_its_one_capture_is_a_loss(job, nsys):
     assert turns_by_step(job) == [("2", "2"), ("3", "3")]
 
 
+def test_an_nsys_that_is_told_to_repeat_captures_the_real_steps_too(job, nsys):
+    options = ["--rules", "app.yaml", "--steps", "2-3", "--strict"]
+    repeat = "--nsys-args=--capture-range-end=repeat"
+    result = under_nsys(job, nsys, *options, repeat, "--", PYTHON, "train.py", 5)
+    assert "fell on the passes before the training (5 in all), and was opened" in result.stderr
+    assert [report[None] for report in captured(job, nsys).values()] == [[2, 3], [2, 3]]
+    assert turns_by_step(job) == [("2", "2"), ("3", "3")]
+
+
 def test_a_helper_that_works_out_gradients_goes_by_its_parents_steps(job):
     script = SCRIPT.partition("if __name__")[0] + (
         "if __name__ == '__main__':\n"
