@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import struct
 from collections import defaultdict
@@ -164,6 +165,10 @@ def _copy_name(kind: int, source: int, target: int) -> str:
 
 
 def _by_pid(rows: Iterator[tuple[int, tuple[Any, ...]]], dtype: np.dtype[Any]) -> dict[int, Array]:
-    table = np.fromiter(rows, np.dtype([("pid", "i8"), ("row", dtype)]))
+    # Not `fromiter`: in numpy 1.23 it crashes on a damaged row, if the rows hold objects.
+    with_pid, parts = np.dtype([("pid", "i8"), ("row", dtype)]), list[Array]()
+    while not parts or len(parts[-1]):
+        parts.append(np.array(list(itertools.islice(rows, 2**16)), with_pid))
+    table = np.concatenate(parts)
     by_pid = {pid: table["row"][at] for pid, at in positions_by_key(table["pid"]).items()}
     return defaultdict(lambda: np.empty(0, dtype), by_pid)
