@@ -24,6 +24,7 @@ from benchmarks.support import (
 STEADY = {"MALLOC_TRIM_THRESHOLD_": str(2**31), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 PRESET = "--pytorch=functions-trace"
 OUTSIDE = ("--steps", "1000000")
+ENGINE = "an engine's counter"
 # How steps are counted: the name that the run gives the source, and the rules for it.
 SOURCES = {
     "the optimizer": ("the torch optimizer", "rules: []"),
@@ -39,6 +40,20 @@ SOURCES = {
               on_call: begin
               finished: self.global_step
               stride: self.optimizers
+            - target: training:Trainer.on_advance_end
+              on_return: end
+              finished: self.global_step
+        """,
+    ),
+    ENGINE: (
+        "scheduler",
+        """
+        step:
+          source: scheduler
+          priority: 11
+          serves_as: engine
+          marks:
+            - {target: "training:Trainer.advance", on_call: begin, finished: self.global_step}
             - target: training:Trainer.on_advance_end
               on_return: end
               finished: self.global_step
@@ -81,10 +96,11 @@ def rows(quick):
     yield row("Control: a step beside itself", runs)
     one_look = max(row("", runs, at=2).value - 1, 0) * seconds_a_step(runs)
     for source in SOURCES:
-        runs = timed(source, OUTSIDE, ["nothing", "autonvtx"], quick)
+        program = "time_steps_in_child.py" if source == ENGINE else "time_steps.py"
+        runs = timed(source, OUTSIDE, ["nothing", "autonvtx"], quick, program=program)
         measure = f"Step outside a window, counted by {source}"
         yield row(measure, runs, budget=1.01, periodic=one_look / POLL_SECONDS)
-        runs = timed(source, [], ["nothing", "autonvtx"], quick)
+        runs = timed(source, [], ["nothing", "autonvtx"], quick, program=program)
         yield row(f"Step while recording, counted by {source}", runs, budget=1.02)
     runs = timed("the optimizer", ["--watch"], ["nothing", "autonvtx"], quick)
     monitor = float(Path("other_threads").read_text())
