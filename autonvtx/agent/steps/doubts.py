@@ -67,9 +67,11 @@ class Sliver(_Doubt):
             return
         if not (source.marks[0].is_whole_step and len(starts) >= _FEWEST_CALLS):
             return
-        turn = _median(later - earlier for earlier, later in pairwise(starts))
-        inside = _median(self._lengths)
-        if inside < _SLIVER * turn and turn - inside > _LEAST_GAP_NS:
+        turns = [later - earlier for earlier, later in pairwise(starts)]
+        turn, inside = _median(turns), _median(self._lengths)
+        # By the shortest gap, as our own windows and a busy machine lengthen others.
+        gap = min(whole - part for whole, part in zip(turns, self._lengths, strict=False))
+        if inside < _SLIVER * turn and gap > _LEAST_GAP_NS:
             targets = ", ".join(dict.fromkeys(mark.selector.target for mark in source.marks))
             rule = f'"{targets}"' if len(source.marks) == 1 else f"[{targets}]"
             share = f"{inside / turn:.0%}" if inside / turn >= 0.01 else "under 1%"
