@@ -48,14 +48,17 @@ def _look(arguments: argparse.Namespace) -> tuple[Status, list[str]]:
 def _follow(
     arguments: argparse.Namespace, status: Status, warnings: list[str]
 ) -> tuple[Status, list[str]]:
+    from rich.console import Group
     from rich.live import Live
     from rich.text import Text
 
     with Live(auto_refresh=False) as live:
         while True:
-            view = Text(text.render(status).rstrip(), no_wrap=True, overflow="ellipsis")
-            view.highlight_regex(r"(?m)\b(stalled|dead)\b|^  suspect:.*", "bold red")
-            live.update(view, refresh=True)
+            verdict, _, table = text.render(status).rstrip().partition("\n\n")
+            parts = Text(f"{verdict}\n"), Text(table, no_wrap=True, overflow="ellipsis")
+            for part in parts:
+                part.highlight_regex(r"(?m)\b(stalled|dead)\b|^  suspect:.*", "bold red")
+            live.update(Group(*parts), refresh=True)
             if status.job.has_ended:
                 return status, warnings
             time.sleep(_SECONDS_BETWEEN_STACKS if arguments.stacks else _SECONDS_BETWEEN_LOOKS)

@@ -56,7 +56,7 @@ def test_running_stalled_and_ended_in_every_format(job):
     assert values("range_seconds", "range")[ODD_NAME] >= 3
 
     terminal, view = pty.openpty()
-    follow = job.start(*AUTONVTX, "status", job.out, "--follow", stdout=view, env={"TERM": "xterm"})
+    follow = job.start(*AUTONVTX, "status", "run", "--follow", stdout=view, env={"TERM": "xterm"})
     os.close(view)
     shown = bytearray()
 

@@ -27,7 +27,7 @@ class Stack:
     def step_probes(self, site):
         return []
 
-    def range_probe(self, site):
+    def range_probe(self, site, emitting):
         return Probe(self._push, self._pop, reads_arguments=self._reads_arguments)
 
     def error(self, error):
