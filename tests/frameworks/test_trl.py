@@ -73,6 +73,11 @@ def test_log_probabilities_say_whose_they_are(recorded, scenario):
     assert passes == ["old_log_probs", "reference_log_probs", *["policy_log_probs"] * 2]
 
 
+def test_the_text_report_tells_the_passes_apart(recorded):
+    table = recorded.job.autonvtx("report", "run").stdout.partition("Forward passes by total")[2]
+    assert "trl: reference_log_probs" in table and "transformers: decode" in table
+
+
 def test_evaluation_takes_no_pass_of_the_policy_for_the_references(recorded):
     (outcome,) = recorded.of("grpo")
     (evaluation,) = named(outcome, 4, "evaluate")

@@ -20,7 +20,7 @@ from autonvtx.report.whole_run import whole_run
 from autonvtx.report.wording import counted, duration, percent, shortened, table
 
 _MOST_RANKS, _MOST_PHASES, _MOST_RANGES, _MOST_GPU_RANGES, _MOST_ROLES = 4, 12, 8, 4, 6
-_MOST_FINDINGS, _MOST_KERNELS, _MOST_WAITS = 6, 6, 3
+_MOST_FINDINGS, _MOST_KERNELS, _MOST_WAITS, _MOST_PASSES = 6, 6, 3, 6
 
 
 def write(recording: Recording, out: TextIO) -> None:
@@ -109,6 +109,23 @@ def _ranges(summary: Summary) -> Iterator[list[str]]:
     most = _MOST_GPU_RANGES if summary.has_gpu else _MOST_RANGES
     yield top("Top ranges by own host time, all processes", OWN, TOTAL, most)
     yield top("Top ranges by own GPU time, all processes", GPU_OWN, GPU_TOTAL, most)
+    yield _passes(summary)
+
+
+def _passes(summary: Summary) -> list[str]:
+    """Prefill, decode and their like hold a model's call, which leaves them no own time to show."""
+    if not any(label.category in ("sampling", "rollout") for label, _ in summary.ranges):
+        return []
+    clock, own, total = ("GPU", GPU_OWN, GPU_TOTAL) if summary.has_gpu else ("host", OWN, TOTAL)
+    passes = [
+        (str(label), row)
+        for label, row in summary.ranges
+        if label.category == "forward" and row[own] < row[total] / 2
+    ]
+    passes.sort(key=lambda item: -item[1][total])
+    rows = [_range_row(name, row, own, total) for name, row in passes[:_MOST_PASSES]]
+    header = [f"Forward passes by total {clock} time, all processes", "own", "total", "calls"]
+    return table([header, *rows], widest=60) if len(rows) > 1 else []
 
 
 def _range_row(name: str, totals: Array, own: int, total: int) -> list[str]:
