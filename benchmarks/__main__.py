@@ -5,7 +5,15 @@ import importlib
 import os
 import tempfile
 
-NAMES = ("calls", "training_step", "start_up", "growth", "watching", "report_scale", "trace_reading")
+NAMES = (
+    "calls",
+    "training_step",
+    "start_up",
+    "growth",
+    "watching",
+    "report_scale",
+    "trace_reading",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="fewer rounds, and only budgeted rows")

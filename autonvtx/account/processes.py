@@ -36,6 +36,8 @@ class Process:
     @property
     def is_in_sight(self) -> bool:
         """Whether its ranges go into the run folder, rather than to the user's own profiler."""
+        if self.tool == "torch":
+            return not self.log.latest("gave way")
         return self.tool not in ("nvtx", "accelerator")
 
     @property

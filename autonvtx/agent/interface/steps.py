@@ -122,6 +122,7 @@ class Profilers:
         if not (session.control.profilers and session.has_windows and session.identity.selected):
             return False
         session.control.enabled = False
+        session.journal.event_once("gave way")
         return True
 
     def has_nvtx_domains(self) -> bool:
