@@ -38,27 +38,35 @@ rules:
     outermost: true
     name: generate
   # These loops choose tokens inline, so `sampling` is what the ranges inside them leave over.
-  - target: transformers.generation.utils:GenerationMixin._sample
+  - &sample
+    target: transformers.generation.utils:GenerationMixin._sample
     name: sample
     category: sampling
-  - target: transformers.generation.utils:GenerationMixin._beam_search
+  - &beam_search
+    target: transformers.generation.utils:GenerationMixin._beam_search
     name: beam_search
     category: sampling
+  # Earlier releases have no `_prefill`, and their first pass would be taken for a decode.
+  - {<<: *sample, requires: transformers>=5, each_pass: decode}
+  - {<<: *beam_search, requires: transformers>=5, each_pass: decode}
   - target: transformers.generation.utils:GenerationMixin._assisted_decoding
     name: assisted_decoding
     category: sampling
+    each_pass: verify
   - target: transformers.generation.utils:GenerationMixin._prefill
     name: prefill
     category: forward
     payload: input_ids.shape[1]
+    each_pass: prefill
   - target: transformers.generation.utils:GenerationMixin.prepare_inputs_for_generation
     name: prepare_forward
     category: forward
-  # Around the model's call, and so outside what a static cache has compiled.
-  - target: transformers.generation.utils:GenerationMixin._optimize_model_for_decode
-    kind: context
-    name: decode
+  # With a static cache the loops call this in the model's place, and torch's range is compiled away.
+  - target: transformers.modeling_utils:PreTrainedModel.get_compiled_call
+    kind: factory
+    name: compiled_forward
     category: forward
+    outermost: true
 
   # Not with `subclasses`: datasets hashes a script's own class by its code, for its cache's keys.
   - target:

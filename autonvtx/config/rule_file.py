@@ -25,7 +25,7 @@ from autonvtx.config.step_rules import StepRules, read_step_rules
 from autonvtx.plan import Rule
 
 FILE_KEYS = ("domain", "requires", "rules", "step", "capture")
-_RANGE_KEYS = ("name", "domain", "category", "color", "payload", "enabled", "in_step")
+_RANGE_KEYS = ("name", "domain", "category", "color", "payload", "enabled", "in_step", "each_pass")
 RULE_KEYS = (*SELECTOR_KEYS, *_RANGE_KEYS)
 
 
@@ -78,8 +78,10 @@ def _read_rules(entry: Node, domain: str, context: FileContext) -> list[Rule]:
     payload = optional(fields, "payload", parse_argument_path)
     enabled = optional(fields, "enabled", settings.parse_switch) is not False
     in_step = bool(optional(fields, "in_step", settings.parse_switch))
+    each_pass = read_label(fields.get("each_pass"))
     return [
-        Rule(each, domain, name, category, color, payload, enabled, in_step) for each in selectors
+        Rule(each, domain, name, category, color, payload, enabled, in_step, each_pass)
+        for each in selectors
     ]
 
 

@@ -112,6 +112,7 @@ class Rule:
     payload: str | None = None  # an argument path
     enabled: bool = True
     in_step: bool = False  # no range outside a step
+    each_pass: str | None = None  # the name of a range around each model call inside this one
 
 
 @dataclass(frozen=True)

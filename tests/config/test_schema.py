@@ -60,7 +60,7 @@ SAMPLES = {
     "priority": ([-1, 0, 5], [-2, "x"]),
     "begins_at": ([], ["beside:a_target"]),
     **dict.fromkeys(("every", "record_limit_mb"), ([5], [0, "x"])),
-    **dict.fromkeys(("name", "category", "source", "out"), TEXT),
+    **dict.fromkeys(("name", "category", "each_pass", "source", "out"), TEXT),
     **dict.fromkeys(("payload", "number", "finished"), PATH),
     **dict.fromkeys(("subclasses", "outermost", "enabled"), SWITCH),
     **dict.fromkeys(("builtin", "discrete", "shapes", "sample", "watch", "strict"), SWITCH),

@@ -18,9 +18,10 @@ pytestmark = [pytest.mark.framework("transformers", "lightning"), pytest.mark.sl
 ALONE = ("on_threads", "whisper", "compiled", "in_lightning", "modes")
 JOB = python("generating.py", "optimizer_first", "optimizer_later", "by_hand", "in_trainer", *ALONE)
 METHODS = ("generate", "_sample", "_beam_search", "_assisted_decoding", "_prefill")
-METHODS += ("prepare_inputs_for_generation", "_optimize_model_for_decode")
+METHODS += ("prepare_inputs_for_generation",)
 GENERATION_TARGETS = {
     *(f"transformers.generation.utils:GenerationMixin.{name}" for name in METHODS),
+    "transformers.modeling_utils:PreTrainedModel.get_compiled_call",
     "lightning.pytorch.loops.evaluation_loop:_EvaluationLoop.run",
     "pytorch_lightning.loops.evaluation_loop:_EvaluationLoop.run",
 }
@@ -50,12 +51,26 @@ def test_those_steps_did_hold_nested_calls(recorded, scenario, step):
     assert recorded.of(scenario)[0].names(step, "transformers")["sample"] > 1
 
 
-@pytest.mark.parametrize(("scenario", "step"), [("modes", 1), ("compiled", 3)])
+@pytest.mark.parametrize(("scenario", "step"), [("modes", 1), ("modes", 3), ("compiled", 3)])
 def test_a_step_is_a_prefill_and_then_a_decode_for_each_further_token(recorded, scenario, step):
     (outcome,) = recorded.of(scenario)
     passes = [r for r in outcome.inside(step) if r.name in ("prefill", "decode")]
     assert [(r.name, r.payload) for r in passes] == [("prefill", 3), *[("decode", None)] * 7]
     assert {r.category for r in passes} == {"forward"}
+
+
+def test_assisted_decoding_tells_the_models_passes_from_the_assistants(recorded):
+    (outcome,) = recorded.of("modes")
+    ranges = outcome.inside(4, "transformers")
+    drafts, checks = ([r for r in ranges if r.name == name] for name in ("sample", "verify"))
+    assert len(checks) >= len(drafts) > 1
+    assert not any(draft.contains(check) for draft in drafts for check in checks)
+
+
+def test_a_training_pass_after_generating_is_no_decode(recorded):
+    (outcome,) = recorded.of("optimizer_first")
+    assert outcome.names(3, "torch")["forward"] == 1 + 7 + 1
+    assert outcome.names(3, "transformers")["decode"] == 7
 
 
 def test_the_choice_of_each_token_is_sampling_and_no_model_call_is(recorded):
@@ -126,4 +141,6 @@ def test_the_compiler_makes_the_same_graph_once(recorded, plain):
 
 
 def test_every_target_is_called(recorded):
-    assert unused_targets("transformers", recorded) & GENERATION_TARGETS == set()
+    # These two have a second rule, for releases before 5. Their `decode` ranges show the others.
+    loops = {f"transformers.generation.utils:GenerationMixin.{name}" for name in METHODS[1:3]}
+    assert unused_targets("transformers", recorded) & GENERATION_TARGETS == loops

@@ -11,6 +11,7 @@ from autonvtx.agent.probes import Condition, Probe, arguments
 from autonvtx.agent.probes.sites import Binding, Site
 from autonvtx.agent.session.range_costs import RangeCosts
 from autonvtx.agent.sinks.no_grad import marking_no_grad
+from autonvtx.agent.sinks.passes import in_named_pass, naming_passes
 from autonvtx.agent.sinks.rule_ranges import range_probe
 from autonvtx.agent.sinks.sink import Prepare, Sink, prepare_all
 from autonvtx.agent.steps.counting import Counting
@@ -100,7 +101,9 @@ class ProbeMaker:
         overlaps = site.shape in OVERLAPPING_SHAPES
         probe = range_probe(rule, binding.qualname, site.function, overlaps, prepare, self._journal)
         if rule.category == "forward" and rule.selector.outermost and not overlaps:
-            probe = marking_no_grad(probe, prepare)
+            probe = in_named_pass(marking_no_grad(probe, prepare), prepare, self._journal)
+        if rule.each_pass:
+            probe = naming_passes(probe, rule)
         if rule.selector.when or rule.in_step or binding.receiver is not None:
             probe = self._reporting_use(probe, index)
         else:
