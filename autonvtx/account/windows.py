@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from autonvtx.account import wording
 from autonvtx.account.attempts import attempts_among, attempts_holding
@@ -138,6 +138,8 @@ def _outcome(
     first, last = min(result.ran), max(result.ran)
     is_named = len(took_part) > 1 or any(p.rank is not None for p in took_part.values())
     text = f"window {spec} {result.in_words(is_named)}"
+    if engines := [each for each in processes if _serves(each, took_part.values())]:
+        text += f", followed by {who(engines)}"
     ended_early = all(process.log.progress.last <= last for process in took_part.values())
     if window and window.last and last - first < window.last - window.first and ended_early:
         text += "" if running else "; the job went no further"
@@ -155,6 +157,15 @@ def _outcome(
         Finding(f"{text}, but nothing on {who(missed)}", True)
         if missed
         else Finding(text, bool(result.faults))
+    )
+
+
+def _serves(process: Process, trainers: Iterable[Process]) -> bool:
+    """Whether it is an engine that goes by the windows of one of them."""
+    identity, host = process.log.latest("identity"), process.log.latest("process").get("host")
+    places = (each.log.latest("process") for each in trainers)
+    return bool(identity.get("serves")) and any(
+        (place.get("host"), place.get("pid")) == (host, identity.get("follows")) for place in places
     )
 
 

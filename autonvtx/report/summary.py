@@ -158,9 +158,12 @@ def summarise(recording: Recording, precision: DTypeLike = np.float64) -> Summar
     helpers: dict[str | None, list[Breakdown]] = defaultdict(list)
     totals, in_role = Totals(), Counter(process.role for process in recording.processes)
     leaders: dict[tuple[str, int | None], list[Breakdown]] = defaultdict(list)
+    has_engine = any(process.serves for process in recording.processes)
     helpers_last = sorted(recording.processes, key=lambda process: process.helper)
     for process in with_progress(helpers_last, "summarising", "processes"):
         if not (process.source.outline.work or process.source.outline.last_step):
+            continue
+        if has_engine and process.source.outline.categories == {"gc"}:  # its front end
             continue
         same_rank, is_alone = leaders[process.host, process.rank], in_role[process.role] == 1
         followed = same_rank if process.helper else []

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from autonvtx.report.intervals import innermost, lookup
+from autonvtx.report.intervals import NONE, innermost, lookup
 from autonvtx.report.model import (
     RANGE,
     STEP,
@@ -22,9 +22,11 @@ from autonvtx.report.model import (
     outermost_first,
 )
 from autonvtx.report.readers.logs import typed
-from autonvtx.report.sources import outline_of, reaching_into
+from autonvtx.report.sources import Edited, outline_of, reaching_into
 from autonvtx.report.steps import Steps, steps_of
 from autonvtx.run_folder.layout import NO_STEP
+from autonvtx.run_folder.reader import ProcessLog
+from autonvtx.run_folder.spans import spans_of
 
 
 def with_trainers_steps(processes: list[Process]) -> list[Process]:
@@ -37,10 +39,32 @@ def with_trainers_steps(processes: list[Process]) -> list[Process]:
         leader = by_address.get((process.host, pid))
         if leader is None or leader.source.outline.last_step is None:
             return process
-        source = _WithSteps(process.source, steps_of(leader.source))
+        steps, source = steps_of(leader.source), process.source
+        if leader.log and leader.log.latest("process").get("ring"):
+            steps = _in_windows(steps, leader.log)
+            # Its own history ends at some point after it has yielded.
+            source = Edited(source, partial(_during, steps))
+            if not (len(steps.number) and source.outline.work):
+                return process
+        source = _WithSteps(source, steps)
         return replace(process, source=source, helper=False, first_step=leader.first_step)
 
     return [led(each) for each in processes]
+
+
+def _in_windows(steps: Steps, leader: ProcessLog) -> Steps:
+    """Under `--watch` the trainer has other steps too, in which the engine would seem idle."""
+    inside = np.zeros(len(steps.number), bool)
+    for span in spans_of(leader):
+        last = steps.number.max() if span.closed_ns is None else span.last
+        if last is not None:
+            inside |= (steps.number >= span.first) & (steps.number <= last)
+    return replace(steps, follows_on=steps.follows_on & np.append(False, inside[:-1]))[inside]
+
+
+def _during(steps: Steps, activity: Activity) -> Activity:
+    kept = steps.at_or_next(activity.ranges["start"]) != NONE
+    return replace(activity, ranges=activity.ranges[kept])
 
 
 class _WithSteps(Source):

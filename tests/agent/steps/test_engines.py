@@ -69,6 +69,14 @@ def assert_has_rollout_tables(report):
         assert times["rollout"] >= 20e6
 
 
+def test_the_steps_that_only_the_trainers_history_has_are_not_the_engines(job):
+    done = job.run("--watch", "--steps", "3", *command(job, "main('fork', 'late_trainer')"))
+    assert "followed by engine, engine_worker" in done.stderr
+    report = report_of(job)
+    assert_has_rollout_tables(report)
+    assert {each["name"]: each["calls"] for each in report["ranges"]}["forward"] == 2
+
+
 def test_under_nsys_too(job, nsys):
     options = "--strict", "--tool", "nsys", "--steps", "3"
     job.run(*options, *command(job, "main('spawn', 'late_trainer')"), env=on_path(nsys))
