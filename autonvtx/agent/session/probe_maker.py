@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from autonvtx.agent import probes
 from autonvtx.agent.base.journal import Journal
@@ -110,18 +110,14 @@ class ProbeMaker:
             self._journal.event_once("fired", selector=index)
         if rule.selector.outermost:
             probe = probes.outermost_only(probe, self._rule_nesting(index))
+        serving, pack = self._counting.serving, rule.selector.pack
         if rule.in_step:
-            probe = self._only_in_steps(probe, rule.selector.pack)
+            probe = _only_while(functools.partial(serving.is_in_step, pack), probe)
+        elif pack and rule.category == "communication":
+            # The ranks of an idle engine may poll each other, thousands of times a second.
+            probe = _only_while(serving.is_at_work, probe)
         self._costs.measure(probe, index, binding.qualname)
         return probe
-
-    def _only_in_steps(self, probe: Probe, pack: str | None) -> Probe:
-        is_in_step = self._counting.serving.is_in_step
-
-        def enter(args: probes.Args, kwargs: probes.Kwargs) -> probes.Entered:
-            return probes.enter(probe, args, kwargs) if is_in_step(pack) else None
-
-        return Probe(enter, probes.leave, probes.fail, reads_arguments=True)
 
     def _reporting_use(self, probe: Probe, index: int) -> Probe:
         """Records a conditional rule as fired only once a call has met its condition."""
@@ -143,3 +139,10 @@ class ProbeMaker:
 
     def _nesting(self, key: object) -> probes.Nesting:
         return self._nestings.setdefault(key, probes.new_nesting())
+
+
+def _only_while(holds: Callable[[], bool], probe: Probe) -> Probe:
+    def enter(args: probes.Args, kwargs: probes.Kwargs) -> probes.Entered:
+        return probes.enter(probe, args, kwargs) if holds() else None
+
+    return Probe(enter, probes.leave, probes.fail, reads_arguments=True)

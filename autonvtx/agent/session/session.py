@@ -83,7 +83,7 @@ class Session:
             plan, self.counter, self._follower, by_gate, gate, identity, journal
         )
         gate.reset(ProbeMaker(plan, by_gate, self.counting, journal))
-        self._gc_ranges = GcRanges(self.sinks, identity, journal)
+        self._gc_ranges = GcRanges(self.sinks, identity, journal, self.counting.serving.is_at_work)
         # They go with the built-in ranges.
         if self.sinks and any(rule.selector.pack for rule in plan.rules):
             gate.on_change += (self._gc_ranges.gate_changes,)

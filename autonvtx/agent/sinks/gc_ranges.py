@@ -32,7 +32,15 @@ class GcRanges:
     young collection gets one if the last of its generation was long.
     """
 
-    def __init__(self, sinks: Sequence[Sink], identity: Identity, journal: Journal) -> None:
+    def __init__(
+        self,
+        sinks: Sequence[Sink],
+        identity: Identity,
+        journal: Journal,
+        is_at_work: Callable[[], bool],
+    ) -> None:
+        """An engine that is not at work may collect on purpose, at no cost to any step."""
+        self._is_at_work = is_at_work
         self._sinks, self._identity, self._journal = sinks, identity, journal
         self._can_drop = all(sink.can_drop for sink in sinks)
         self._prepared: list[BeginEnd] = []  # for each generation
@@ -80,7 +88,7 @@ class GcRanges:
         generation = info["generation"]
         begin, end = self._prepared[generation]
         if phase == "start":
-            if self._is_on and not self._tokens:
+            if self._is_on and not self._tokens and self._is_at_work():
                 self._began = monotonic_ns(), thread_time_ns()
                 if self._can_drop or generation == _OLDEST or self._was_long[generation]:
                     self._tokens.append(begin())

@@ -57,6 +57,10 @@ class Serving:
             return self._end_batch is not None
         return self._counter.step is not None or self._follower.is_in_step
 
+    def is_at_work(self) -> bool:
+        """False only in an engine's process, between batches."""
+        return not self._identity.serves or bool(self._counter.step or self._end_batch)
+
     def source_changes(self) -> None:
         """A process in which a trainer has taken charge is no engine's, though it holds one."""
         source, identity = self._counter.source, self._identity

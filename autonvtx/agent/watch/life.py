@@ -28,6 +28,11 @@ class Life:
         if self._is_due(self._finished):
             self._unwritten.append(row)
 
+    def leave_out_gap(self, now: int) -> None:
+        """The time since the last step is no step's, whatever its phases."""
+        if self._last:
+            self._clock.totals, self._clock.since = self._last[3].copy(), now
+
     def write(self, path: str, memory: int, is_last: bool = False) -> None:
         """Raises OSError."""
         rows = [self._unwritten.popleft() for _ in range(len(self._unwritten))]

@@ -45,7 +45,7 @@ class Watch:
         self._life, self._pulse = Life(history.clock), PulseFile(history, journal)
         self._slowdowns = Slowdowns(self._pace, history, journal)
         self.stalls = Stalls(self._pace, journal)
-        self._gc_ranges = GcRanges([history], identity, journal)
+        self._gc_ranges = GcRanges([history], identity, journal, self._is_at_work)
         tool = journal.plan.settings.tool
         self._has_profiler = bool(attached_profiler()) if tool == "auto" else tool != "record"
         self.is_led = self.serves = False  # See `Pulse`.
@@ -70,6 +70,9 @@ class Watch:
         if self._identity.follows is None:
             self.start()
 
+    def _is_at_work(self) -> bool:
+        return self._is_in_step or not self._identity.serves
+
     def start(self) -> None:
         if self._monitor or self._is_closed:
             return
@@ -91,7 +94,7 @@ class Watch:
         self._history.begin_step(step.number)
         self._pace.moved_ns = now = monotonic_ns()
         if self._identity.serves and self._lap_began_ns:  # It was waiting for requests.
-            self._history.clock.leave_out(now - self._lap_began_ns)
+            self._life.leave_out_gap(now)
             self._lap_began_ns = now
         self._lap_began_ns = self._lap_began_ns or now
         self._is_in_step = True
