@@ -33,6 +33,10 @@ rules:
     having: attrs_3141562937
   - target: verl.workers.engine_workers:ActorRolloutRefWorker.update_weights
     category: weight_sync
+  # In the rollout engine's workers.
+  - target: verl.workers.rollout.vllm_rollout.utils:vLLMColocateWorkerExtension.update_weights_from_ipc
+    name: update_weights_from_ipc
+    category: weight_sync
   - target: verl.workers.engine.base:BaseEngine.forward_backward_batch
     subclasses: true
     outermost: true
@@ -55,6 +59,11 @@ step:
   marks:
     # A worker takes several optimizer steps in one of the trainer's, and none of them counts.
     - target: verl.single_controller.base.worker:Worker.__init__
+      on_call: claim
+    # Nor do an engine's batches, also in the validation before step 1.
+    - target:
+        - verl.workers.rollout.vllm_rollout.vllm_async_server:vLLMHttpServer.__init__
+        - verl.workers.rollout.sglang_rollout.async_sglang_server:SGLangHttpServer.__init__
       on_call: claim
     # The timer `step` cannot see the trainer, so its neighbours give the number.
     - target:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 from autonvtx.nsys.command import captures_once
-from autonvtx.nsys.environment import CUDA_TRIGGER, NVTX_TRIGGER
+from autonvtx.nsys.environment import CUDA_TRIGGER, FORKS_VARIABLE, NVTX_TRIGGER, SESSION_VARIABLE
 from autonvtx.nsys.options import OUR_RANGE, Options
 from autonvtx.plan import Plan, Settings
 from autonvtx.run_folder import claim
@@ -18,6 +19,12 @@ def warn(options: Options | None, plan: Plan) -> None:
     """The launcher and each process may call this, as any of them may be the first to see nsys."""
     for text in _warnings(options, plan.settings) if options else ():
         claim.say_once(plan, text, text)
+
+
+def misses_forks(settings: Settings) -> bool:
+    """Whether ranges go to an nsys that would not see a child that this process forks."""
+    is_under_nsys = settings.tool in ("auto", "nvtx", "nsys") and SESSION_VARIABLE in os.environ
+    return is_under_nsys and FORKS_VARIABLE not in os.environ
 
 
 def waits_for(options: Options) -> str:

@@ -7,6 +7,8 @@ import os
 SESSION_VARIABLE = "NSYS_PROFILING_SESSION_ID"
 # The pid of the `nsys` command. NVIDIA does not document it.
 AGENT_VARIABLE = "QUADD_AGENT_PID"
+# Set by --trace-fork-before-exec=true, and as little documented.
+FORKS_VARIABLE = "QUADD_FORK_UNSAFE"
 # Under an nsys that autonvtx started: the name of its output, which `capture` events repeat.
 OUTPUT_VARIABLE = "PYTHON_AUTONVTX_NSYS_OUTPUT"
 # `--nsys-args` as a JSON list, for the nsys of a worker on another node.

@@ -8,6 +8,9 @@ ENTRY_POINTS = {
     "ray": f"{__name__}.ray.hooks:attach",
     "ray._version": f"{__name__}.ray.start_up:process_starts",
     "ray.util.collective.collective": f"{__name__}.ray.start_up:ask_collective_for_rank",
+    "sglang.srt.managers.scheduler_components.profiler_manager": (
+        f"{__name__}.sglang:give_way_to_profiler"
+    ),
     "torch._dynamo": f"{__name__}.pytorch:keep_out_of_dynamo",
     "torch._dynamo.compiled_autograd": f"{__name__}.pytorch:keep_out_of_compiled_autograd",
     "torch.distributed.distributed_c10d": f"{__name__}.pytorch:ask_process_group_for_rank",
@@ -18,4 +21,8 @@ ENTRY_POINTS = {
     "torchtitan.observability.profiler": f"{__name__}.torchtitan:give_way_to_profiler",
     "verl.single_controller.ray.base": f"{__name__}.verl:name_group_calls",
     "verl.utils.profiler.profile": f"{__name__}.verl:give_way_to_profiler",
+    "vllm.utils.system_utils": f"{__name__}.vllm:warn_of_forks",
+    "vllm.v1.core.sched.output": f"{__name__}.vllm:name_batches",
+    "vllm.v1.engine.core": f"{__name__}.vllm:give_way_to_profiler",
+    "vllm.v1.worker.gpu_worker": f"{__name__}.vllm:give_way_to_profiler",
 }

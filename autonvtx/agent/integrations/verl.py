@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from autonvtx.agent.integrations.own_profilers import give_way
 from autonvtx.agent.interface import Args, Core, Kwargs
-from autonvtx.nsys.environment import OUTPUT_VARIABLE
 
 _TIMELINE_TOOLS = ("nsys", "torch", "npu")
 
@@ -48,15 +47,7 @@ def give_way_to_profiler(core: Core, module: Any) -> None:
         original(*args, **kwargs)
         tool = getattr(args[0], "_tool", None)
         is_on = all(getattr(args[0], name, False) for name in ("_enable", "_this_rank"))
-        if is_on and tool in _TIMELINE_TOOLS and not core.is_closed:
-            _give_way(core, tool)
+        if is_on and tool in _TIMELINE_TOOLS:
+            give_way(core, "verl", tool, "set its `enable` to False", is_rival=True)
 
     core.patches.intercept(module.DistProfiler, "__init__", construct)
-
-
-def _give_way(core: Core, theirs: str) -> None:
-    text = f"verl's own profiler ({theirs}) is on too"
-    # An nsys that autonvtx started waits for our own trigger, so verl's is not in its way.
-    if OUTPUT_VARIABLE not in os.environ and core.profilers.give_way():
-        text += ", so it alone starts and stops the profiler, and --steps only chooses the ranges"
-    core.journal.note("verl", f"{text}; set its `enable` to False to leave that to autonvtx")

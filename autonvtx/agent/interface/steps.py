@@ -119,11 +119,11 @@ class Profilers:
     def give_way(self) -> bool:
         """Leaves starting and stopping to the framework. False if we would have done neither."""
         session = self._session()
-        if not (session.control.profilers and session.has_windows and session.identity.selected):
+        if not (session.control.profilers and session.has_windows):
             return False
-        session.control.enabled = False
+        session.control.enabled = False  # Even if unselected, as the rank or role may come later.
         session.journal.event_once("gave way")
-        return True
+        return session.identity.selected
 
     def has_nvtx_domains(self) -> bool:
         """Whether this process could give nsys the NVTX trigger."""

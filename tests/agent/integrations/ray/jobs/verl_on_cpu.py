@@ -21,7 +21,7 @@ async def idle(*args, **kwargs):
 
 
 class CpuDevice:
-    empty_cache = manual_seed = manual_seed_all = reset_peak_memory_stats = zero
+    empty_cache = ipc_collect = manual_seed = manual_seed_all = reset_peak_memory_stats = zero
     memory_allocated = memory_reserved = max_memory_allocated = max_memory_reserved = zero
     get_rng_state = staticmethod(torch.get_rng_state)
     set_rng_state = staticmethod(torch.set_rng_state)

@@ -1,0 +1,61 @@
+"""vLLM: what a batch holds, workers that nsys cannot see, and life beside its own profiler."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from autonvtx.agent.integrations.own_profilers import give_way, rivals
+from autonvtx.agent.interface import Args, Core, Kwargs
+from autonvtx.nsys import advice
+from autonvtx.run_folder import claim
+
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
+
+def name_batches(core: Core, output: Any) -> None:
+    """For the pack's rule to read. It is on the class, so the batches that vLLM sends lack it."""
+    if cls := getattr(output, "SchedulerOutput", None):
+        core.patches.set_attribute(cls, "_autonvtx_kind", property(_kind))
+
+
+def _kind(batch: Any) -> str:
+    """As in vLLM's own profiles, a request with no output yet is in prefill, chunked or not."""
+    outputs = batch.scheduled_cached_reqs.num_output_tokens
+    if not any(outputs):
+        return "prefill"
+    return "prefill+decode" if batch.scheduled_new_reqs or not all(outputs) else "decode"
+
+
+def warn_of_forks(core: Core, system_utils: Any) -> None:
+    """Only the user may switch to spawn, which runs the script's top level again in each child."""
+
+    def choose_method(original: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
+        original(*args, **kwargs)
+        if os.environ.get(_START_METHOD, "fork") == "fork" and advice.misses_forks(
+            core.plan.settings
+        ):
+            text = (
+                "vLLM is about to fork its engine, and nsys does not trace a forked process; set "
+                f"{_START_METHOD}=spawn, with the script's work under `if __name__ == '__main__'`"
+            )
+            claim.say_once(core.plan, _START_METHOD, text)
+            core.journal.note("vllm", text.replace("is about to fork", "forked"))
+
+    if hasattr(system_utils, "_maybe_force_spawn"):
+        core.patches.intercept(system_utils, "_maybe_force_spawn", choose_method)
+
+
+def give_way_to_profiler(core: Core, module: Any) -> None:
+    """In the engine's process and in each worker's."""
+
+    def construct(original: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
+        original(*args, **kwargs)
+        config = getattr(getattr(args[0], "vllm_config", None), "profiler_config", None)
+        if tool := getattr(config, "profiler", None):
+            is_rival = rivals(core, uses_torch=tool == "torch", triggers_nsys=tool == "cuda")
+            give_way(core, "vLLM", tool, "drop its `profiler_config`", is_rival)
+
+    if cls := vars(module).get("EngineCore") or vars(module).get("Worker"):
+        core.patches.intercept(cls, "__init__", construct)
