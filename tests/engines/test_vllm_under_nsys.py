@@ -94,7 +94,7 @@ def server(tmp_path_factory, environment_of, nsys):
         asked = capture(job, 3)
         assert complete(address, 8) == 8
         os.kill(watched.process.pid, signal.SIGTERM)
-        watched.process.wait(300)
+        assert watched.process.wait(300) in (0, -signal.SIGTERM), watched.stderr
     finally:
         job.close()
         sockets.cleanup()
@@ -112,7 +112,7 @@ def test_capture_gives_one_report_with_those_batches_of_every_process(server, ns
     (report,) = reports(server.job)
     found = by_process(server.job, nsys.ranges(report))
     assert set(found) == {("engine", None), *WORKERS}
-    assert all(steps_in(ranges) == server.asked for ranges in found.values())
+    assert [steps_in(ranges) for ranges in found.values()] == 3 * [server.asked]
     assert all(forward_passes(found[each]) == ONE_REQUEST[1:4] for each in WORKERS)
     engine, workers = tables(report_of(server.job, env=on_path(nsys))).values()
     assert (engine["role"], workers["role"]) == ("engine", "engine_worker")

@@ -91,7 +91,7 @@ class Session:
         self.selection = Selection(identity, gate, drives_gate=not self.has_windows)
         self._follower.start()
         self.schedule = Schedule(settings.windows or ())
-        self.requests = Requests(self.schedule, journal)
+        self.requests = Requests(self.schedule, identity, journal)
         self.control = ProfilerControl(profilers, gate, identity, journal)
         self._step_ranges = StepRanges(gate, self.sinks, identity, journal)
         self.captures = Captures(self.control, self._step_ranges, settings.discrete)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from time import monotonic_ns
 
+from autonvtx.agent.base.identity import Identity
 from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.steps.counter import Step
 from autonvtx.agent.windows.schedule import Schedule
@@ -14,8 +15,8 @@ from autonvtx.run_folder import incidents, requests
 class Requests:
     """Looks as a step begins, so that the job needs no thread. Under `--watch` the monitor does."""
 
-    def __init__(self, schedule: Schedule, journal: Journal) -> None:
-        self._schedule, self._journal = schedule, journal
+    def __init__(self, schedule: Schedule, identity: Identity, journal: Journal) -> None:
+        self._schedule, self._identity, self._journal = schedule, identity, journal
         self.paused = False  # while another process dictates the windows
         self.stacks_asked = 0  # how often
         self._has_monitor = journal.plan.settings.watch
@@ -32,7 +33,9 @@ class Requests:
         if self.paused:
             return
         if (now := monotonic_ns()) >= self._next_look:
-            self._next_look = 2**63 if self._has_monitor else now + requests.POLL_NS
+            # An engine that wakes up can pass the steps asked for before the monitor next looks.
+            leaves_it = self._has_monitor and not self._identity.serves
+            self._next_look = 2**63 if leaves_it else now + requests.POLL_NS
             self.look()
         while self._known < len(windows := self._windows):
             window = windows[self._known]

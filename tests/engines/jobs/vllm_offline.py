@@ -1,5 +1,6 @@
 """Usage: vllm_offline.py SCENARIO... Each has an `LLM` of its own, which forks as on a GPU."""
 
+import gc
 import json
 import sys
 import time
@@ -29,6 +30,7 @@ def answer(llm, *prompts):
 def run(name):
     options = {**tiny_llama.VLLM_OPTIONS, **SCENARIOS[name]}
     before = psutil.Process().children(recursive=True)
+    gc.freeze()  # or each forked process would go through all that was imported
     llm = LLM(tiny_llama.write(), weight_transfer_config={"backend": "none"}, **options)
     outputs = answer(llm, tiny_llama.LONG)
     time.sleep(1)

@@ -1,7 +1,10 @@
 """Lets vLLM's CUDA wheel run on a CPU. vLLM finds this as a platform plugin, in every process."""
 
+import gc
+
 
 def platform():
+    gc.disable()  # Collections would take much of the time to start.
     return f"{__name__}.device.Platform"
 
 
