@@ -76,9 +76,11 @@ def break_down(
         own = steps[at]
         cut = replace(own, start=own.start.clip(*span), end=own.end.clip(*span))
         phases = PhaseMap(piece)
-        tables = _host_tables(cut, phases) | no_grad.time_by_step(cut, phases)
+        tables = _host_tables(cut, phases)
         if process.serves:
             tables[BETWEEN][:, phases.other] *= 0  # Idle time is no cost of the next batch.
+        else:  # An engine never has gradients, so their absence does not mean evaluation.
+            tables |= no_grad.time_by_step(cut, phases)
         left = tables.pop(LEFT)
         if not is_alone:
             tables[LEFT] = np.where(left > 0, left + (cut.start - own.start)[:, None], 0)

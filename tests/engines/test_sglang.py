@@ -105,6 +105,7 @@ def test_capture_opens_the_same_steps_on_each_rank(run):
 def test_the_report_has_the_engines_phases(run):
     (table,) = tables(report_of(run.job)).values()  # and none for the front end
     assert phases(table) >= {"scheduling", "forward", "sampling", "communication"}
+    assert "Without gradients" not in run.job.autonvtx("report", run.job.out).stdout
 
 
 def test_the_history_charges_no_step_with_what_came_between(run):
