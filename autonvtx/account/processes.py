@@ -78,7 +78,7 @@ def processes_of(run: Run, others: Sequence[owners.Owner]) -> list[Process]:
                 identity.get("rank"),
                 identity.get("role"),
                 bool(identity.get("selected", True)),
-                identity.get("follows") is not None,
+                log.is_helper,
                 running,
                 host in busy_hosts or bool(others and log.all("nsys")),  # a Ray worker's own nsys
             )

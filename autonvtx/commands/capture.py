@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if not 1 <= arguments.next <= _MOST_STEPS:
         raise UsageError(f"--next takes a number of steps from 1 to {_MOST_STEPS:,}")
-    window, doubt = ask_for_steps(arguments.run, arguments.next, arguments.sample)
+    window, doubt, laggard = ask_for_steps(arguments.run, arguments.next, arguments.sample)
     steps = wording.steps(window.first, window.last or window.first)
     if doubt:
         say("no step has been counted yet, and nothing is captured until steps are")
@@ -33,5 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
         say(f"if it is training already, {doubt}")
     else:
         say(f"the job will capture {steps}")
+    if laggard is not None:
+        say(f"replicas count for themselves: one is at step {laggard}, and gets there later")
     say(f"after that: autonvtx report {shlex.quote(wording.path(arguments.run))}")
     return 0

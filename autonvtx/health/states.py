@@ -126,8 +126,7 @@ def job_of(run: Run) -> Job:
     logs = [
         log
         for log in run.processes
-        if log.latest("identity").get("follows") is None
-        and (log.latest("watching") or not is_watched)
+        if not log.is_helper and (log.latest("watching") or not is_watched)
     ]
     states = [_state(log, bool(running), gone, stall_after) for log in logs]
     if _has_vanished(states) and all(owner.host != owners.host() for owner in running):

@@ -18,11 +18,13 @@ from autonvtx.run_folder.layout import Progress
 from autonvtx.run_folder.reader import read_progress, read_run
 
 _WATCHING_SECONDS = 0.3
+_BATCHES_IN_FLIGHT = 8  # by which the processes of one engine may differ
 
 
 class Request(NamedTuple):
     window: Window
     doubt: str | None  # while no step has been counted: what to do if that stays so
+    laggard: int | None  # the last batch of an engine's replica that is far behind the others
 
 
 def ask_for_steps(folder: Path, count: int, sample: bool = False) -> Request:
@@ -45,11 +47,8 @@ def ask_for_steps(folder: Path, count: int, sample: bool = False) -> Request:
             "this job cannot count steps: it has no `step:` rule, and no pack that counts them; "
             "next time name its step function in a `step:` rule"
         )
-    paths = [
-        process.log.events_path.with_suffix(layout.PROGRESS_SUFFIX)
-        for process in processes_of(run, running)
-        if process.is_running and not process.is_helper
-    ]
+    logs = [p.log for p in processes_of(run, running) if p.is_running and not p.is_helper]
+    paths = [log.events_path.with_suffix(layout.PROGRESS_SUFFIX) for log in logs]
     began = time.monotonic()
     before = [read_progress(path) for path in paths]
     time.sleep(_WATCHING_SECONDS)
@@ -66,7 +65,14 @@ def ask_for_steps(folder: Path, count: int, sample: bool = False) -> Request:
         raise UsageError(
             f"cannot write {where}: {error.strerror}; ask as the job's owner"
         ) from None
-    return Request(window, _advice(plan) if window.relative else None)
+    batches = [
+        max(progress.last, 0)
+        for log, progress in zip(logs, now, strict=True)
+        if log.latest("identity").get("serves")
+    ]
+    is_uneven = batches and max(batches) - min(batches) > notice + _BATCHES_IN_FLIGHT
+    doubt = _advice(plan) if window.relative else None
+    return Request(window, doubt, min(batches) if is_uneven else None)
 
 
 def _advice(plan: Plan) -> str:

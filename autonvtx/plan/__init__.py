@@ -152,6 +152,11 @@ class StepSource:
         return self.priority <= 0
 
     @property
+    def is_last_resort(self) -> bool:
+        """Such a guess holds only while no process of the job has another source."""
+        return self.priority < 0
+
+    @property
     def counts_updates(self) -> bool:
         return any(mark.on_call == "update" for mark in self.marks)
 

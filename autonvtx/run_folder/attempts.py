@@ -162,7 +162,7 @@ def trainings_in(steps: Iterable[tuple[int, int]], first: int) -> list[Training]
 
 def members_of(logs: Iterable[ProcessLog]) -> list[Member]:
     """Keyed by the path of their events."""
-    members = [_member(log) for log in logs if log.latest("identity").get("follows") is None]
+    members = [_member(log) for log in logs if not log.is_helper]
     # A launch that ended before its first step is an attempt too.
     with_steps = {member.launch for member in members if member.trainings}
     return [member for member in members if member.trainings or member.launch not in with_steps]

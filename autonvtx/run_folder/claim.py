@@ -155,7 +155,12 @@ def is_first(plan: Plan, key: str) -> bool:
 
 
 def is_first_in_folder(plan: Plan, key: str) -> bool:
-    return _mark(os.path.join(str(plan.settings.out), layout.CONTROL, _mark_name(key)))
+    return _mark(_path_in_folder(plan, key))
+
+
+def is_marked_in_folder(plan: Plan, key: str) -> bool:
+    """Whether any process of the job has called `is_first_in_folder` with that key."""
+    return os.path.exists(_path_in_folder(plan, key))
 
 
 def was_said(plan: Plan, key: str) -> bool:
@@ -178,6 +183,10 @@ def remove_local_marks(plan: Plan) -> None:
                 os.unlink(os.path.join(folder, name))
     except OSError:
         pass
+
+
+def _path_in_folder(plan: Plan, key: str) -> str:
+    return os.path.join(str(plan.settings.out), layout.CONTROL, _mark_name(key))
 
 
 def _mark_name(key: str) -> str:

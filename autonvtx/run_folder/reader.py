@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,12 @@ class ProcessLog:
     progress: Progress
     write_error: int = 0  # the errno after which the process wrote only its progress
     damaged_lines: int = 0
+    is_overruled: bool = False  # Its steps were a last resort, and another process had better.
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether the job's steps are another process's, as for a data loader's worker."""
+        return self.is_overruled or self.latest("identity").get("follows") is not None
 
     @property
     def ranges_path(self) -> Path:
@@ -67,7 +73,13 @@ class Run:
 
 def read_run(folder: Path) -> Run:
     manifest, logs = read_manifest(folder), read_processes(folder)
+    if any(log.latest("source") and not _has_last_resort(log) for log in logs):
+        logs = [replace(log, is_overruled=True) if _has_last_resort(log) else log for log in logs]
     return Run(folder, manifest, tuple(log for log in logs if log.latest("process")))
+
+
+def _has_last_resort(log: ProcessLog) -> bool:
+    return log.latest("source").get("priority") == -1
 
 
 def read_processes(folder: Path) -> list[ProcessLog]:

@@ -117,7 +117,8 @@ def test_the_workers_of_a_fork_server_are_recorded_and_told_of(job, nsys, preloa
 
 def test_a_disk_that_fills_in_a_window(job):
     (job.folder / "disk").mkdir()
-    run = [*AUTONVTX, "run", *WITH_RULES, "--strict", "--steps=2-2400,2450", "--out", "disk/run"]
+    rules = *WITH_RULES, "--no-builtin"  # The packs alone would fill this disk, in run.json.
+    run = [*AUTONVTX, "run", *rules, "--strict", "--steps=2-2400,2450", "--out", "disk/run"]
     script = ["sh", "-c", '"$@"; echo $?; cp -r disk/run .', "sh", *run, *train(2500)]
     done = in_private_mounts(job, "mount -t tmpfs -o size=128k none disk", script)
     steps, warnings = reported(job)

@@ -176,5 +176,9 @@ def test_under_verl_the_report_has_their_time_as_rollout(verl, nsys):
     assert [each["rank"] for each in found["engine_worker"]["ranks"]] == [0, 1]
 
 
+def test_a_replicas_later_node_is_said_to_miss_windows(verl):
+    assert "a rollout replica spans nodes" in verl.stderr
+
+
 def test_verls_targets_for_vllm_are_called(verl):
     assert not [each for each in unused_targets("verl", verl) if "vllm" in each]

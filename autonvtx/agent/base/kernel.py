@@ -26,7 +26,7 @@ def start_ns() -> int | None:
 def lineage(pid: int) -> list[int]:
     """That process, its parent and so on."""
     parent = _stat_field(4, pid) or 0
-    return [pid, *(lineage(parent) if parent > 1 else ())]
+    return [pid, *(lineage(parent) if parent else ())]
 
 
 def memory_bytes() -> int:

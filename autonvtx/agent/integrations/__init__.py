@@ -21,6 +21,10 @@ ENTRY_POINTS = {
     "torchtitan.observability.profiler": f"{__name__}.torchtitan:give_way_to_profiler",
     "verl.single_controller.ray.base": f"{__name__}.verl:name_group_calls",
     "verl.utils.profiler.profile": f"{__name__}.verl:give_way_to_profiler",
+    "verl.workers.rollout.sglang_rollout.async_sglang_server": (
+        f"{__name__}.verl:warn_of_later_nodes"
+    ),
+    "verl.workers.rollout.vllm_rollout.vllm_async_server": f"{__name__}.verl:warn_of_later_nodes",
     "vllm.utils.system_utils": f"{__name__}.vllm:warn_of_forks",
     "vllm.v1.core.sched.output": f"{__name__}.vllm:name_batches",
     "vllm.v1.engine.core": f"{__name__}.vllm:give_way_to_profiler",

@@ -42,6 +42,19 @@ def name_group_calls(core: Core, base: Any) -> None:
     core.patches.handle_products(factory, name_call)
 
 
+def warn_of_later_nodes(core: Core, module: Any) -> None:
+    """A server learns the step from calls, and only a replica's first node gets requests."""
+
+    def construct(original: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
+        original(*args, **kwargs)
+        if getattr(args[0], "node_rank", 0):
+            text = "a rollout replica spans nodes; windows catch its batches only on the first"
+            core.journal.note("verl", text)
+
+    if cls := vars(module).get("vLLMHttpServer") or vars(module).get("SGLangHttpServer"):
+        core.patches.intercept(cls, "__init__", construct)
+
+
 def give_way_to_profiler(core: Core, module: Any) -> None:
     def construct(original: Callable[..., None], args: Args, kwargs: Kwargs) -> None:
         original(*args, **kwargs)

@@ -12,22 +12,30 @@ from autonvtx.agent.base.journal import Journal
 from autonvtx.agent.probes.sites import Gate, Site
 from autonvtx.agent.profilers import cuda
 from autonvtx.agent.profilers.profiler import Capture, Profiler
-from autonvtx.agent.steps.counter import Step
+from autonvtx.agent.steps.counter import Step, StepCounter
+from autonvtx.plan import StepSource
 
 
 class ProfilerControl:
     """Starts go in the order of `profilers`, and stops in reverse."""
 
     def __init__(
-        self, profilers: Sequence[Profiler], gate: Gate, identity: Identity, journal: Journal
+        self,
+        profilers: Sequence[Profiler],
+        counter: StepCounter,
+        gate: Gate,
+        identity: Identity,
+        journal: Journal,
     ) -> None:
         self.profilers = profilers
         self.enabled = bool(profilers)  # False once a framework's own profiler switch is in charge
         self.waits_for_peers = True
         self.is_final = False  # The process is ending.
-        self._gate, self._identity, self._journal = gate, identity, journal
+        self._counter, self._gate = counter, gate
+        self._identity, self._journal = identity, journal
         self._capture: Capture | None = None
-        self._enrolled = self._has_run = False
+        self.has_run = self._enrolled = False
+        self._source: StepSource | None = None  # the one in charge when it enrolled
         self._lock = threading.RLock()
 
     @property
@@ -39,17 +47,17 @@ class ProfilerControl:
             return
         if not self._identity.selected:
             self.retire()
-        elif not self._enrolled:
-            self._enrolled = True
+        elif not self._enrolled or self._source is not self._counter.source:
+            self._enrolled, self._source = True, self._counter.source
             self.skip(())
-        if self._has_run:
+        if self.has_run:
             self.poll()
 
     def start(self, windows: tuple[str, ...], first: int, title: str | None = None) -> None:
         with self._lock:
             if self.enabled:
                 self._capture = capture = Capture(windows, first, title, self.waits_for_peers)
-                self._has_run = True
+                self.has_run = True
                 self._attempt(self._wait_for_gpu)  # Earlier steps' kernels must not be captured.
                 for profiler in self.profilers:
                     self._attempt(profiler.start, capture)
@@ -79,8 +87,10 @@ class ProfilerControl:
 
     def skip(self, windows: Sequence[str]) -> None:
         """Tells other ranks not to wait for this process at these windows."""
+        source = self._source
+        trains = not (source and (source.serves_as or source.is_last_resort))
         for profiler in self.profilers if self._enrolled else ():
-            self._attempt(profiler.enrol, self._identity.rank, windows)
+            self._attempt(profiler.enrol, self._identity.rank, trains, windows)
 
     def retire(self) -> None:
         """Tells them not to wait for it at all, until its next step."""

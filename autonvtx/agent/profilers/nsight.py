@@ -65,8 +65,8 @@ class Nsight(Profiler):
     def awaits_device(self) -> bool:
         return not cuda.is_in_use() and cuda.may_come()
 
-    def enrol(self, rank: int | None, done: Sequence[str]) -> None:
-        self._triggers.enrol(rank, done)
+    def enrol(self, rank: int | None, trains: bool, done: Sequence[str]) -> None:
+        self._triggers.enrol(rank, trains, done)
 
     def retire(self) -> None:
         self._triggers.retire()

@@ -27,6 +27,7 @@ class Peer:
     pid: int
     seen_ns: int  # when it was alive, to tell it from a later process with the same pid
     rank: int | None = None
+    trains: bool = True  # False if it only serves or generates, and so may idle for any time
     inside: list[str] = field(default_factory=list)  # what it is capturing now
     done: list[str] = field(default_factory=list)  # windows that it has left or will not enter
     gone: bool = False

@@ -39,7 +39,7 @@ class Profiler(ABC):
         """Whether `start` found no GPU in use, and one may come. `poll` then finishes the start."""
         return False
 
-    def enrol(self, rank: int | None, done: Sequence[str]) -> None:  # noqa: B027
+    def enrol(self, rank: int | None, trains: bool, done: Sequence[str]) -> None:  # noqa: B027
         """Other ranks may wait for this process at any window but those that are `done`."""
 
     def retire(self) -> None:  # noqa: B027

@@ -73,8 +73,8 @@ class SharedTriggers(Triggers):
         self._missed = MissedWindows(state, journal)
 
     @_while_nsys_lasts
-    def enrol(self, rank: int | None, done: Sequence[str]) -> None:
-        self._me.rank, self._me.gone = rank, False
+    def enrol(self, rank: int | None, trains: bool, done: Sequence[str]) -> None:
+        self._me.rank, self._me.trains, self._me.gone = rank, trains, False
         self._me.done += done
         self._state.publish(self._me)
 
@@ -213,7 +213,8 @@ class SharedTriggers(Triggers):
         keys = set(self._left.keys)
         if self._left.title is not None or not self._left.waits_for_peers:
             return any(keys & set(peer.inside) for peer in self._others())
-        if any(keys - set(peer.done) or keys & set(peer.inside) for peer in self._others()):
+        others = self._others()
+        if any(keys & set(peer.inside) or self._is_coming(peer, keys) for peer in others):
             return True
         unknown = self._expected - {peer.rank for peer in self._state.peers().values()}
         return bool(unknown and unknown & self._state.started_ranks())
@@ -221,7 +222,7 @@ class SharedTriggers(Triggers):
     def _may_enter(self, capture: Capture) -> bool:
         """False until the last capture has stopped and its holder, if due here, starts the next."""
         self._settle(0)
-        coming = {p.pid for p in self._others() if not set(capture.keys) <= set(p.done)}
+        coming = {p.pid for p in self._others() if self._is_coming(p, set(capture.keys))}
         for trigger in self._triggers:
             collection = self._state.collection(trigger.name)
             if trigger in self._held or not trigger.is_ready():
@@ -232,6 +233,9 @@ class SharedTriggers(Triggers):
             if collection.running and set(self._left.keys) & set(collection.began_with):
                 return False
         return True
+
+    def _is_coming(self, peer: Peer, keys: set[str]) -> bool:
+        return bool(keys - set(peer.done)) and (peer.trains or not self._me.trains)
 
     def _others(self) -> list[Peer]:
         peers = self._state.peers().values()

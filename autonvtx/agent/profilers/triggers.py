@@ -28,7 +28,7 @@ class Triggers:
         self._capture: Capture | None = None
         self._joined: list[Trigger] = []
 
-    def enrol(self, rank: int | None, done: Sequence[str]) -> None:
+    def enrol(self, rank: int | None, trains: bool, done: Sequence[str]) -> None:
         """This process is selected and counts steps, and will not enter the windows `done`."""
 
     def enter(self, capture: Capture) -> None:

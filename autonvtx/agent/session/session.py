@@ -65,9 +65,8 @@ class Session:
         if self._forked_in_training:
             profilers = []
 
-        inherits = (
-            parent and not parent.identity.serves
-        )  # An engine's workers count for themselves.
+        # An engine's workers count for themselves.
+        inherits = parent and not parent.identity.serves
         priority: float = (
             parent.counter.priority if parent and inherits else _priority_of_users_rule(plan)
         )
@@ -92,7 +91,7 @@ class Session:
         self._follower.start()
         self.schedule = Schedule(settings.windows or ())
         self.requests = Requests(self.schedule, identity, journal)
-        self.control = ProfilerControl(profilers, gate, identity, journal)
+        self.control = ProfilerControl(profilers, self.counter, gate, identity, journal)
         self._step_ranges = StepRanges(gate, self.sinks, identity, journal)
         self.captures = Captures(self.control, self._step_ranges, settings.discrete)
         self.sampling = Sampling(gate, identity, journal, forked, own_clock=tool != "record")
@@ -193,7 +192,10 @@ class Session:
             sink.abandon()
 
     def _is_training(self) -> bool:
-        return self._forked_in_training or bool(self.counter.step or self.counter.executed)
+        counter = self.counter
+        if counter.priority <= 0 and not self.control.has_run:
+            return self._forked_in_training  # A guess's steps may be a warm-up for the ranks.
+        return self._forked_in_training or bool(counter.step or counter.executed)
 
 
 def _history(journal: Journal) -> History:

@@ -142,7 +142,7 @@ class StepCounter:
                     listener(step)
             if (source := self.source) is not self._logged and source:
                 self._logged = source
-                self._journal.event_once("source", name=source.name)
+                self._journal.event_once("source", name=source.name, priority=source.priority)
 
     def end(self, reading: Reading = UNKNOWN, finished: bool = True) -> bool:
         """Ends the step under way, unless the counter says that it goes on, as in accumulation."""

@@ -20,7 +20,10 @@ from autonvtx.agent.steps.phase_calls import PhaseCalls
 from autonvtx.agent.steps.serving import Serving
 from autonvtx.agent.steps.updates import Updates
 from autonvtx.plan import Plan, StepSource
+from autonvtx.run_folder.claim import is_first_in_folder, is_marked_in_folder
 from autonvtx.run_folder.layout import NO_STEP
+
+_HAS_SOURCE = "a source is in charge"
 
 
 class Counting:
@@ -59,7 +62,17 @@ class Counting:
             return False
         if self.counter.source is None and not source.serves_as:
             self._yield_inside_step(source)
-        return self.counter.claim(source)
+        is_in_charge = self.counter.claim(source)
+        if is_in_charge and not source.is_last_resort:
+            is_first_in_folder(self.journal.plan, _HAS_SOURCE)
+        return is_in_charge
+
+    def withdraw_last_resort(self) -> None:
+        """If another process has a better source, this one is its helper and opens no window."""
+        if self.counter.priority < 0 and is_marked_in_folder(self.journal.plan, _HAS_SOURCE):
+            for counter in {self.counter, self._steps}:
+                counter.yield_to(0)
+            self._follower.start()
 
     def _yield_inside_step(self, source: StepSource) -> None:
         """What a child trains inside a step of a higher source is part of that step.

@@ -79,8 +79,12 @@ class MarkProbe:
         if self._counting.pauses and self._counting.pauses.enclose_this_thread():
             return None
         if self._whole_step and not self._one_call.acquire(blocking=False):
-            text = "calls of the step rule overlapped; those that began during another are no steps"
-            self._journal.note("steps", f"{self._mark.selector.origin}: {text}")
+            selector = self._mark.selector
+            calls = (
+                self._source.name if selector.pack else f"{selector.origin}: calls of the step rule"
+            )
+            text = f"{calls} overlapped; those that began during another are no steps"
+            self._journal.note("steps", text)
             return None
         reading = UNKNOWN
         if self._mark.on_call:
@@ -113,6 +117,8 @@ class MarkProbe:
         try:
             if self._source.serves_as and self._counting.serving.takes(self._source, action):
                 return
+            if self._source.is_last_resort and action == "begin":
+                self._counting.withdraw_last_resort()
             takes_over = counter.source is not self._source
             if takes_over and not self._counting.claim(self._source):
                 return

@@ -24,6 +24,7 @@ from autonvtx.report.model import (
 from autonvtx.report.readers.logs import typed
 from autonvtx.report.sources import Edited, outline_of, reaching_into
 from autonvtx.report.steps import Steps, steps_of
+from autonvtx.run_folder.attempts import FOREVER, last_seen
 from autonvtx.run_folder.layout import NO_STEP
 from autonvtx.run_folder.reader import ProcessLog
 from autonvtx.run_folder.spans import spans_of
@@ -44,8 +45,9 @@ def with_trainers_steps(processes: list[Process]) -> list[Process]:
             steps = _in_windows(steps, leader.log)
             # Its own history ends at some point after it has yielded.
             source = Edited(source, partial(_during, steps))
-            if not (len(steps.number) and source.outline.work):
-                return process
+        steps = _while_alive(steps, process.log)
+        if not (len(steps.number) and source.outline.work):
+            return process
         source = _WithSteps(source, steps)
         return replace(process, source=source, helper=False, first_step=leader.first_step)
 
@@ -59,7 +61,17 @@ def _in_windows(steps: Steps, leader: ProcessLog) -> Steps:
         last = steps.number.max() if span.closed_ns is None else span.last
         if last is not None:
             inside |= (steps.number >= span.first) & (steps.number <= last)
-    return replace(steps, follows_on=steps.follows_on & np.append(False, inside[:-1]))[inside]
+    return _only(steps, inside)
+
+
+def _while_alive(steps: Steps, engine: ProcessLog) -> Steps:
+    """An engine may be started after the training, to evaluate its result."""
+    end = last_seen(engine) if engine.latest("exit") else FOREVER
+    return _only(steps, (steps.end > engine.started_ns) & (steps.start < end))
+
+
+def _only(steps: Steps, kept: Array) -> Steps:
+    return replace(steps, follows_on=steps.follows_on & np.append(False, kept[:-1]))[kept]
 
 
 def _during(steps: Steps, activity: Activity) -> Activity:

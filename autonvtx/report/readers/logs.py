@@ -36,12 +36,14 @@ def process_of(log: ProcessLog, source: Source, has_set_up: bool = True) -> Proc
     """`has_set_up`: the source may still hold steps that turned out to be set-up."""
     identity = log.latest("identity")
     set_up_steps = (typed(log.latest("recount"), "step_ranges", int) or 0) * has_set_up
+    if log.is_overruled:
+        set_up_steps = LARGEST
     return Process(
         *address(log),
         without_set_up_steps(source, set_up_steps, bool(log.all("window"))),
         rank=typed(identity, "rank", int),
         role=typed(identity, "role", str) or None,
-        helper=identity.get("follows") is not None,
+        helper=log.is_helper,
         serves=identity.get("serves") is True,
         first_step=1 if log.progress.first == NO_STEP else log.progress.first,
         open_step=typed(log.latest("open_end"), "step", int),

@@ -140,7 +140,7 @@ class RecordFile(Source):
             or log.write_error
             or any(note.get("kind") == "limit" for note in log.all("note"))
             or not 0 < start < LARGEST
-            or log.latest("identity").get("follows") is not None
+            or log.is_helper
             or (self._limit is not None and has_record(log, self._limit))
         ):
             return none

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from autonvtx.agent.base import kernel
 from tests.support.jobs import names_in, steps_in
-from tests.support.nsys_tool import on_path
+from tests.support.nsys_tool import on_path, reports
 from tests.support.watching import Watched, eventually, line_of, report_of
 
 JOBS = Path(__file__).parent / "jobs"
@@ -83,6 +84,33 @@ def test_under_nsys_too(job, nsys):
     report = report_of(job, env=on_path(nsys))
     assert report["source"] == "nsys"
     assert_has_rollout_tables(report)
+
+
+def test_nsys_does_not_wait_for_an_idle_engine(job, nsys):
+    options = "--strict", "--tool", "nsys", "--steps", "2-3"
+    job.run(*options, *command(job, "trains_beside_idle_engine()"), env=on_path(nsys))
+    (report,) = reports(job)
+    ranges = nsys.ranges(report)
+    (capture,) = (each for each in ranges if each.name == "capture")
+    last = max(each.end for each in ranges if each.name == "step")
+    assert capture.end - last < 9e9  # A wait would last 10 s.
+
+
+def test_an_engine_has_no_table_for_steps_before_its_start(job):
+    job.run(*command(job, "evaluates_afterwards()"))
+    assert list(tables(report_of(job))) == [None]
+
+
+def test_capture_says_that_a_replica_is_behind(job):
+    run = Watched(job, "--steps", "manual", *command(job, "uneven_replicas()"))
+    assert run.process.stdout.readline() == "serving\n"
+    said = job.autonvtx("capture", job.out).stderr
+    assert "capture step 22" in said and "one is at step 1," in said
+
+
+def test_a_trainer_may_be_a_containers_first_process(monkeypatch):
+    monkeypatch.setattr(kernel, "_stat_field", lambda number, pid: {9: 7, 7: 1, 1: 0}[pid])
+    assert kernel.lineage(9) == [9, 7, 1]
 
 
 def test_in_the_trainers_process_it_yields_and_leaves_no_role(job):

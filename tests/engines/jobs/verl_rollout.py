@@ -19,7 +19,7 @@ from verl.workers.rollout.vllm_rollout.vllm_async_server import vLLMHttpServer
 RANKS = 2
 
 
-def start_server():
+def make_server(construct, node_rank=0):
     config = RolloutConfig(
         name="vllm",
         tensor_model_parallel_size=RANKS,
@@ -29,12 +29,8 @@ def start_server():
         engine_kwargs={"vllm": tiny_llama.VLLM_OPTIONS},
     )
     model = HFModelConfig(path=tiny_llama.write())
-    place = {"replica_rank": 0, "node_rank": 0, "gpus_per_node": RANKS, "nnodes": 1}
-    server = ray.remote(vLLMHttpServer).remote(
-        config, model, RolloutMode.STANDALONE, [], cuda_visible_devices="", **place
-    )
-    ray.get(server.launch_server.remote())
-    return server
+    place = {"replica_rank": 0, "node_rank": node_rank, "gpus_per_node": RANKS, "nnodes": 1}
+    return construct(config, model, RolloutMode.STANDALONE, [], cuda_visible_devices="", **place)
 
 
 def generate(server, name, tokens):
@@ -55,7 +51,8 @@ def send_weights(server):
 
 def main():
     ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=2**27)
-    server = start_server()
+    server = make_server(ray.remote(vLLMHttpServer).remote)
+    ray.get(server.launch_server.remote())
     tokens = [generate(server, "validation", 4)]
     for step in range(1, 5):
         RayPPOTrainer._start_profiling(SimpleNamespace(global_steps=step), False)
@@ -67,6 +64,7 @@ def main():
             with marked_timer("update_weights", {}):
                 send_weights(server)
     Path("results.json").write_text(json.dumps(tokens))
+    make_server(vLLMHttpServer, node_rank=1)  # A second host would be needed to launch it.
 
 
 if __name__ == "__main__":

@@ -100,6 +100,32 @@ def main(method, scenario):
         engine.close()
 
 
+def evaluates_afterwards():
+    for _ in range(3):
+        train_step(lambda request: forward())
+    engine = Child("spawn", engine_main)
+    engine("batch")
+    engine.close()
+
+
+def trains_beside_idle_engine():
+    engine = Child("spawn", engine_main)
+    engine("batch")
+    for _ in range(5):
+        train_step(lambda request: forward())
+    engine.close()
+
+
+def uneven_replicas():
+    busy, quiet = Child("fork", engine_main), Child("fork", engine_main)
+    for replica in [quiet] + 20 * [busy]:
+        replica("batch")
+    print("serving", flush=True)
+    sys.stdin.read()
+    quiet.close()
+    busy.close()
+
+
 def train_child():
     for _ in range(3):
         update()
