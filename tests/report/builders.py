@@ -58,15 +58,18 @@ class RecordedProcess:
             self.step(number, begin, now)
         return now
 
-    def on_stream(self, steps, first=1, start=0, clock=0):
-        """What `--gpu-time` stores of such steps, with a GPU's clock that is off by `clock`."""
+    def on_stream(self, steps, first=1, start=0, clock=0, lead=0):
+        """What `--gpu-time` stores of such steps, with a GPU's clock that is off by `clock`.
+
+        The host gets ahead of the GPU by `lead` of the time that has passed.
+        """
         timed = RecordedProcess(self.pid, self.host, self.boot, False, {})
         timed.steps(steps, first, start)
         self.events += [{**e, "event": "stream label"} for e in timed.events if "category" in e]
         self.event("stream file", bytes=2**20)
         for begin, end, _, step, _, label in timed._records:
             is_step = label == timed._records[-1][-1]
-            times = (begin + ns(clock), end + ns(clock), begin)
+            times = (begin + ns(clock), end + ns(clock), begin - round(lead * (begin - self.boot)))
             self._stream += layout.RANGE.pack(*times, step if is_step else NO_STEP, 0, label)
 
     def sampled(self, seen, wrappers=(), modules=None):

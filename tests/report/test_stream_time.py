@@ -6,18 +6,18 @@ import re
 import pytest
 
 from autonvtx.report.brief import phase_table
-from tests.report.builders import RunFolder
+from tests.report.builders import BOOT, MS, RunFolder
 from tests.report.reading import command, document, in_ms, report, unpacked
 
 # The host runs ahead, and waits outside every phase.
 ON_HOST = [("data", 30), ("forward", 2), ("backward", 4), (None, 64)]
 
 
-def add_rank(run, on_stream, rank=0, clock=0):
+def add_rank(run, on_stream, rank=0, **timing):
     process = run.process(rank=rank)
     process.event("cuda")
     process.steps([ON_HOST] * 10)
-    process.on_stream([on_stream] * 10, clock=clock)
+    process.on_stream([on_stream] * 10, **timing)
     return process
 
 
@@ -45,6 +45,14 @@ def test_a_slow_gpu_is_the_straggler_though_all_hosts_look_alike(run, clock):
     assert (finding["kind"], finding["ranks"], finding["phase"]) == ("straggler", [1], "forward")
     assert "stream time: 45.0 ms against 20.0 ms" in finding["text"]
     assert not finding["may_be_gpu_wait"]
+
+
+@pytest.mark.parametrize("until_next_minute", [100, 500, 900])
+def test_a_growing_queue_is_not_taken_for_a_drifting_clock(run, until_next_minute):
+    clock = -BOOT // MS % 60_000 - until_next_minute
+    add_rank(run, [("forward", 60), ("backward", 140)], clock=clock, lead=0.5)
+    phases = in_ms(document(run.write())["roles"][0]["stream_ns"])
+    assert phases == pytest.approx({"forward": 60, "backward": 140}, rel=1e-3)
 
 
 def test_a_collection_keeps_its_own_finding(run):

@@ -16,6 +16,7 @@ from autonvtx.run_folder.layout import STREAM_SUFFIX
 from autonvtx.run_folder.reader import ProcessLog
 
 _STRETCH_NS = 60 * 10**9  # in which the GPU's clock is taken not to drift from the host's
+_MOST_DRIFT = 5e-4  # NTP changes the rate of the host's clock by no more than this.
 
 
 def on_stream(process: Process) -> Process | None:
@@ -74,12 +75,17 @@ def _stored(log: ProcessLog) -> tuple[list[Label], Array]:
 def _on_hosts_clock(ranges: Array, offset: int) -> Array:
     """The GPU passes an event after the host has recorded it, and at once if it has nothing to do.
 
-    So the clocks differ by the most that the host ever seemed to be behind.
+    So the clocks differ by the most that the host ever seemed to be behind. In a stretch where the
+    GPU always had work that is too little, so the other stretches set a floor.
     """
     behind = ranges["payload"] - ranges["start"]
     stretches = positions_by_key(ranges["start"] // _STRETCH_NS)
-    middles = [(number + 0.5) * _STRETCH_NS for number in stretches]
-    differences = [behind[positions].max() for positions in stretches.values()]
+    middles = (np.array(list(stretches)) + 0.5) * _STRETCH_NS
+    seen = np.array([behind[positions].max() for positions in stretches.values()])
+    drift = _MOST_DRIFT * middles
+    by_earlier = np.maximum.accumulate(seen + drift) - drift
+    by_later = np.maximum.accumulate((seen - drift)[::-1])[::-1] + drift
+    differences = np.maximum(by_earlier, by_later)
     for edge in ("start", "end") if stretches else ():
         ranges[edge] += offset + np.interp(ranges[edge], middles, differences).astype(np.int64)
     return ranges

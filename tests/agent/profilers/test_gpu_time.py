@@ -105,7 +105,7 @@ def test_phases_have_their_kernels_time_and_hidden_loading_is_no_finding(runs):
     steps = timed(runs.folder / "ahead")
     assert set(range(2, 9)) <= set(steps)
     medians = [median(s.get(p, 0) for s in steps.values()) for p in ("data", "forward", "backward")]
-    assert medians == pytest.approx([0, 40, 80], abs=0.01)
+    assert medians == pytest.approx([0, 40, 80], abs=0.05)
     summary = document(runs.folder / "ahead")
     assert in_ms(summary["roles"][0]["host_ns"])["data"] >= 15
     assert "slow_data" not in [finding["kind"] for finding in summary["findings"]]
