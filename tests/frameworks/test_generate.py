@@ -6,7 +6,6 @@ from tests.frameworks.launches import (
     CAPTURED,
     WINDOWS,
     Launch,
-    assert_same_losses,
     assert_steps_match,
     python,
     unused_targets,
@@ -16,7 +15,6 @@ from tests.support.jobs import steps_in
 pytestmark = [pytest.mark.framework("transformers", "lightning"), pytest.mark.slow]
 
 ALONE = ("on_threads", "whisper", "compiled", "in_lightning", "modes")
-JOB = python("generating.py", "optimizer_first", "optimizer_later", "by_hand", "in_trainer", *ALONE)
 METHODS = ("generate", "_sample", "_beam_search", "_assisted_decoding", "_prefill")
 METHODS += ("prepare_inputs_for_generation",)
 GENERATION_TARGETS = {
@@ -27,9 +25,24 @@ GENERATION_TARGETS = {
 }
 
 
+def record(folders, *scenarios):
+    """Once one scenario has trained, `generate` counts nothing in the others of its launch."""
+    return Launch(folders, *python("generating.py", *scenarios), options=("--steps", WINDOWS))
+
+
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
-    return Launch(tmp_path_factory, *JOB, options=("--steps", WINDOWS))
+    return record(tmp_path_factory, *ALONE)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return record(tmp_path_factory, "optimizer_later", "optimizer_first", "in_trainer")
+
+
+@pytest.fixture(scope="module")
+def trained_by_hand(tmp_path_factory):
+    return record(tmp_path_factory, "by_hand")
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +80,8 @@ def test_assisted_decoding_tells_the_models_passes_from_the_assistants(recorded)
     assert not any(draft.contains(check) for draft in drafts for check in checks)
 
 
-def test_a_training_pass_after_generating_is_no_decode(recorded):
-    (outcome,) = recorded.of("optimizer_first")
+def test_a_training_pass_after_generating_is_no_decode(trained):
+    (outcome,) = trained.of("optimizer_first")
     assert outcome.names(3, "torch")["forward"] == 1 + 7 + 1
     assert outcome.names(3, "transformers")["decode"] == 7
 
@@ -92,27 +105,31 @@ def test_the_choice_of_each_token_is_sampling_and_no_model_call_is(recorded):
     ("scenario", "source"),
     [("optimizer_first", "the torch optimizer"), ("in_trainer", "the Trainer's global_step")],
 )
-def test_it_counts_nothing_once_the_job_has_shown_that_it_trains(recorded, scenario, source):
-    (outcome,) = recorded.of(scenario)
+def test_it_counts_nothing_once_the_job_has_shown_that_it_trains(trained, scenario, source):
+    (outcome,) = trained.of(scenario)
     assert_steps_match(outcome)
-    assert recorded.source(outcome) == source
+    assert trained.source(outcome) == source
     assert "sampling" in outcome.phases(3)
 
 
-def test_in_a_trainer_it_lies_in_the_evaluation(recorded):
-    (outcome,) = recorded.of("in_trainer")
+def test_in_a_trainer_it_lies_in_the_evaluation(trained):
+    (outcome,) = trained.of("in_trainer")
     (evaluation,) = (r for r in outcome.ranges if r.category == "evaluation")
     calls = [r for r in outcome.ranges if r.name == "generate"]
     assert len(calls) == 5 and all(map(evaluation.contains, calls))
 
 
 @pytest.mark.parametrize(
-    ("scenario", "source", "early"),
-    [("optimizer_later", "the torch optimizer", CAPTURED), ("by_hand", "backward passes", [1])],
+    ("fixture", "scenario", "source", "early"),
+    [
+        ("trained", "optimizer_later", "the torch optimizer", CAPTURED),
+        ("trained_by_hand", "by_hand", "backward passes", [1]),
+    ],
 )
-def test_windows_open_again_for_a_training_that_comes_later(recorded, scenario, source, early):
-    (outcome,) = recorded.of(scenario)
-    assert recorded.source(outcome) == source
+def test_windows_open_again_for_a_later_training(request, fixture, scenario, source, early):
+    launch = request.getfixturevalue(fixture)
+    (outcome,) = launch.of(scenario)
+    assert launch.source(outcome) == source
     assert steps_in(outcome.ranges) == early + CAPTURED
     steps = [r for r in outcome.ranges if r.domain == "autonvtx"][len(early) :]
     for number, moment in outcome.moments:
@@ -120,14 +137,14 @@ def test_windows_open_again_for_a_training_that_comes_later(recorded, scenario, 
         assert holders == ([number] if number in CAPTURED else [])
 
 
-def test_the_account_says_so(recorded):
+def test_the_account_says_so(trained):
     text = "window 1, 3-4 first fell on the calls of generate before the training (7 in all)"
-    assert text in recorded.stderr
-    assert "(5 in all)" not in recorded.stderr  # those of the Trainer's first evaluation
+    assert text in trained.stderr
+    assert "(5 in all)" not in trained.stderr  # those of the Trainer's first evaluation
 
 
-def test_tokens_and_losses_are_unchanged(recorded, plain):
-    assert_same_losses(plain, recorded)
+def test_tokens_and_losses_are_unchanged(recorded, trained, plain):
+    assert plain.losses().items() <= (recorded.losses() | trained.losses()).items()
 
 
 def test_a_scripts_own_generate_keeps_the_code_by_which_datasets_hashes_it(recorded, plain):
@@ -140,7 +157,7 @@ def test_the_compiler_makes_the_same_graph_once(recorded, plain):
     assert (len(facts["graphs"]), facts["breaks"]) == (1, 0)
 
 
-def test_every_target_is_called(recorded):
+def test_every_target_is_called(recorded, trained):
     # These two have a second rule, for releases before 5. Their `decode` ranges show the others.
     loops = {f"transformers.generation.utils:GenerationMixin.{name}" for name in METHODS[1:3]}
-    assert unused_targets("transformers", recorded) & GENERATION_TARGETS == loops
+    assert unused_targets("transformers", recorded, trained) & GENERATION_TARGETS == loops

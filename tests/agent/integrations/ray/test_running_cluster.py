@@ -168,17 +168,6 @@ def test_discrete_makes_one_capture_of_each_call(cluster, nsys):
     assert [steps_in(ranges) for ranges in contents.values()] == [[3]] * 3
 
 
-def test_a_killed_drivers_account_says_where_the_records_are(cluster):
-    """Last, as it leaves files on the nodes."""
-    flags = ("--rules", JOBS / "step.yaml", "--steps", "3-")
-    command = [PYTHON, JOBS / "nodes.py", "kill-driver"]
-    run = cluster.run("orphaned", *flags, command=command, env={"RUN": "/nowhere"})
-    (spool,) = cluster.spools.iterdir()
-    assert run.status != 0
-    assert str(spool) in run.account
-    assert names_in(recorded_ranges(spool))["Learner.learn"]
-
-
 @pytest.mark.parametrize("steps", ["--steps 2-4", ""])
 def test_a_workers_samples_come_home(cluster, steps):
     run = run_job(cluster, f"sampled{len(steps)}", f"--sample --strict {steps}", "napping.py")
@@ -194,3 +183,14 @@ def test_a_worker_that_hangs_is_named_with_no_shared_folder(cluster):
     run = run_job(cluster, "hanging", options, "hanging.py", "runner")
     assert_names_the_hanging_worker(run)
     assert "window 2 captured step 2" in run.account
+
+
+def test_a_killed_drivers_account_says_where_the_records_are(cluster):
+    """Last, as it leaves files on the nodes."""
+    flags = ("--rules", JOBS / "step.yaml", "--steps", "3-")
+    command = [PYTHON, JOBS / "nodes.py", "kill-driver"]
+    run = cluster.run("orphaned", *flags, command=command, env={"RUN": "/nowhere"})
+    (spool,) = cluster.spools.iterdir()
+    assert run.status != 0
+    assert str(spool) in run.account
+    assert names_in(recorded_ranges(spool))["Learner.learn"]

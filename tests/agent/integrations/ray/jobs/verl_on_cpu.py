@@ -5,6 +5,7 @@ Only the device and the inference server are stand-ins: the server answers with 
 
 import os
 import random
+import sys
 
 import ray
 import torch
@@ -54,6 +55,7 @@ class CpuPlatform(PlatformCUDA):
 
 platform_manager.set_platform(CpuPlatform())
 os.environ["VERL_ENGINE_DEVICE"] = "cuda"  # Engines are registered under no other key.
+sys.modules["trl"] = None  # verl uses it if it is there, and fails on the release that we test.
 
 # These read the platform as they are imported.
 from verl.utils import distributed  # noqa: E402
