@@ -16,11 +16,15 @@ from switches import make_look_due, switch_to, tools_in_a_step
 from training import step, trainer
 
 STEP_SECONDS = 0.02
+WARM_UP = 200  # autonvtx times each rule's first 200 calls, and judges a job's first steps.
 
 rounds, file, *tools = sys.argv[1:]
 os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 # Where tensors land in memory counts too, and would else be the same in every run of one command.
 padding = [bytes(int(2 ** random.uniform(4, 18))) for _ in range(200)]
+trainer.set_batch_size(1)
+timeit.timeit(step, number=WARM_UP)
+trainer.set_batch_size(8)
 # Our cost is so much a step, so a ratio means something only for a step of a stated length.
 for _ in range(2):
     seconds = statistics.median(timeit.repeat(step, number=1, repeat=15))

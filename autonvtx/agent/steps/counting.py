@@ -67,6 +67,10 @@ class Counting:
             is_first_in_folder(self.journal.plan, _HAS_SOURCE)
         return is_in_charge
 
+    def may_count_updates(self) -> bool:
+        sources = (source for source in self._plan.step_sources if source.counts_updates)
+        return not all(map(self.counter.is_outranked, sources))
+
     def withdraw_last_resort(self) -> None:
         """If another process has a better source, this one is its helper and opens no window."""
         if self.counter.priority < 0 and is_marked_in_folder(self.journal.plan, _HAS_SOURCE):

@@ -32,7 +32,8 @@ def mark_probe(source: StepSource, mark: StepMark, site: Site, counting: Countin
             reads_arguments=True,
         )
     if mark.on_call == "backward":
-        return _backward_probe(counting, mark.selector.target)
+        is_needed = counting.may_count_updates()
+        return _backward_probe(counting, mark.selector.target) if is_needed else None
     if counting.counter.is_outranked(source) and not source.serves_as:
         return None
     return MarkProbe(source, mark, site, counting).probe()
