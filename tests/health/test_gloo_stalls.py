@@ -63,6 +63,7 @@ def test_each_stall_is_named_once_and_marked_as_over(job):
     check(3, ["outside every range", at("in its own code")], ["in backward"])
     go_on(5, 3)
 
+    (job.folder / "may-stop").touch()  # Not sooner: rank 1 may be the one to say that it is over.
     _, one = check(4, ["stopped by a signal"], ["in backward"])
     os.kill(one["pid"], signal.SIGCONT)
     go_on(7, 4)

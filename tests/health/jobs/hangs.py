@@ -58,6 +58,8 @@ while (step := step + 1) < max(faults) + 3:
     while has("own") and is_held():
         time.sleep(0.5)  # in its own code
     if has("stop"):
+        while not os.path.exists("may-stop"):
+            time.sleep(0.02)
         os.kill(os.getpid(), signal.SIGSTOP)
     if has("gil"):
         spin_with_the_gil()
