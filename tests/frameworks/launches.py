@@ -128,8 +128,8 @@ def assert_only_step_3_evaluates_and_saves(outcome, domain):
     assert outcome.phases(3, domain) == TRAINING_PHASES | {"evaluation", "checkpoint"}
 
 
-def assert_same_losses(launch, plain):
-    expected = plain.losses()
+def assert_same_losses(launch, *others):
+    expected = {key: losses for other in others for key, losses in other.losses().items()}
     assert launch.losses() == {key: expected[key] for key in launch.losses()} != {}
 
 

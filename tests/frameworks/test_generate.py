@@ -6,6 +6,7 @@ from tests.frameworks.launches import (
     CAPTURED,
     WINDOWS,
     Launch,
+    assert_same_losses,
     assert_steps_match,
     python,
     unused_targets,
@@ -144,7 +145,7 @@ def test_the_account_says_so(trained):
 
 
 def test_tokens_and_losses_are_unchanged(recorded, trained, plain):
-    assert plain.losses().items() <= (recorded.losses() | trained.losses()).items()
+    assert_same_losses(plain, recorded, trained)
 
 
 def test_a_scripts_own_generate_keeps_the_code_by_which_datasets_hashes_it(recorded, plain):

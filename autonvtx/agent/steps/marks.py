@@ -23,7 +23,7 @@ Call = tuple[Args, Kwargs, Reading]
 
 
 def mark_probe(source: StepSource, mark: StepMark, site: Site, counting: Counting) -> Probe | None:
-    """`pause` and `backward` hold for whichever source is in charge."""
+    """`pause` holds for whichever source is in charge, and `backward` for any with `update`."""
     if mark.on_call == "pause":
         pauses = counting.pauses
         return Probe(

@@ -4,6 +4,7 @@ from statistics import median
 
 import pytest
 
+from autonvtx.report.readers import stream_times
 from autonvtx.run_folder.reader import read_run
 from tests.report.reading import document, in_ms
 from tests.support.async_cuda import ASYNC_GPU
@@ -101,11 +102,13 @@ def test_off_cuda_it_costs_one_note(runs):
     assert timed(runs.folder / "cpu") == {}
 
 
-def test_phases_have_their_kernels_time_and_hidden_loading_is_no_finding(runs):
+def test_phases_have_their_kernels_time_and_hidden_loading_is_no_finding(runs, monkeypatch):
+    # In a run that spans two stretches, the allowance for drift would scale these exact times.
+    monkeypatch.setattr(stream_times, "_STRETCH_NS", 2**62)
     steps = timed(runs.folder / "ahead")
     assert set(range(2, 9)) <= set(steps)
     medians = [median(s.get(p, 0) for s in steps.values()) for p in ("data", "forward", "backward")]
-    assert medians == pytest.approx([0, 40, 80], abs=0.05)
+    assert medians == pytest.approx([0, 40, 80], abs=0.01)
     summary = document(runs.folder / "ahead")
     assert in_ms(summary["roles"][0]["host_ns"])["data"] >= 15
     assert "slow_data" not in [finding["kind"] for finding in summary["findings"]]
